@@ -1,0 +1,187 @@
+// The Python face of the kernels. Checks each array's type and shape, and keeps alive what C++ points to.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "program.h"
+#include "require.h"
+#include "top_k.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace foredraft {
+namespace {
+
+template <class T, int Dimensions>
+using Dense = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Rows = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+using Vector = Dense<const float, 1>;
+using Unlocked = nb::gil_scoped_release;
+
+int side(size_t length) {
+  require(length <= 1 << 24, "an array is too large");
+  return int(length);
+}
+
+Buffer buffer_of(const Rows& rows) {
+  require((rows.shape(1) <= 1 || rows.stride(1) == 1) &&
+              (rows.shape(0) <= 1 || rows.stride(0) >= int64_t(rows.shape(1))),
+          "a buffer's rows must be contiguous and apart");
+  return {rows.data(), side(rows.shape(0)), side(rows.shape(1)), size_t(rows.stride(0))};
+}
+
+// A program that holds on to the arrays behind its steps.
+struct BoundProgram {
+  explicit BoundProgram(Processor& processor) : program(processor) {}
+
+  Buffer hold(const Rows& rows) { return buffer_of(buffers.emplace_back(rows)); }
+  std::span<const float> hold(const Vector& vector) { return {vectors.emplace_back(vector).data(), vector.size()}; }
+
+  Program program;
+  std::vector<Rows> buffers;
+  std::vector<Vector> vectors;
+};
+
+void pack(Matrix* self, Processor& processor, const std::vector<Dense<const uint8_t, 2>>& parts, Dtype dtype,
+          Format format, const Dense<uint8_t, 1>& storage) {
+  require(!parts.empty(), "a matrix needs weights");
+  const size_t row_bytes = parts[0].shape(1), value_bytes = dtype == Dtype::f32 ? 4 : 2;
+  std::vector<const void*> channels;
+  for (const auto& part : parts) {
+    require(part.shape(1) == row_bytes && row_bytes % value_bytes == 0, "the parts' rows differ in length");
+    for (int row = 0; row < side(part.shape(0)); ++row) channels.push_back(part.data() + row * row_bytes);
+  }
+  const int inputs = side(row_bytes / value_bytes);
+  require(storage.size() >= Matrix::bytes_for(side(channels.size()), inputs, format), "the storage is too small");
+  Unlocked unlocked;
+  new (self) Matrix(processor, channels, dtype, inputs, format, storage.data());
+}
+
+void top_k_rows(const Processor& processor, const Rows& logits, const std::vector<int>& rows,
+                const Dense<int64_t, 2>& indices, const Dense<float, 2>& values) {
+  const Buffer buffer = buffer_of(logits);
+  const int k = side(indices.shape(1));
+  require(indices.shape(0) == rows.size() && values.shape(0) == rows.size() && values.shape(1) == size_t(k),
+          "the results must have k columns for each row");
+  Unlocked unlocked;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    require(rows[i] >= 0 && rows[i] < buffer.rows, "no such row");
+    top_k(processor.kernels, buffer.row(rows[i]), buffer.width, k, indices.data() + i * k, values.data() + i * k);
+  }
+}
+
+uint32_t read_memory(Processor& processor, const Dense<const uint8_t, 1>& bytes, uint16_t prefetch_distance) {
+  constexpr size_t piece = 1 << 20;
+  Unlocked unlocked;
+  auto lock = processor.acquire();
+  std::atomic<uint32_t> total = 0;
+  processor.pool.run(int((bytes.size() + piece - 1) / piece), [&](int task, int) {
+    const size_t at = task * piece;
+    total += processor.kernels.read(bytes.data() + at, std::min(piece, bytes.size() - at), prefetch_distance);
+  });
+  return total;
+}
+
+void bind_program(nb::module_& module) {
+  using Sequence = std::tuple<std::vector<int>, int, std::vector<int>, int>;
+  nb::class_<BoundProgram>(module, "Program")
+      .def(nb::init<Processor&>(), nb::keep_alive<1, 2>())
+      .def(
+          "add_linear",
+          [](BoundProgram& self, Rows x, const Matrix& matrix, std::optional<Vector> bias,
+             std::optional<Rows> residual, Rows out) {
+            self.program.add_linear(self.hold(x), matrix, bias ? self.hold(*bias) : std::span<const float>{},
+                                    residual ? std::optional(self.hold(*residual)) : std::nullopt, self.hold(out));
+          },
+          "x"_a.noconvert(), "matrix"_a, "bias"_a.noconvert().none(), "residual"_a.noconvert().none(),
+          "out"_a.noconvert(), nb::keep_alive<1, 3>())
+      .def(
+          "add_rms_norm",
+          [](BoundProgram& self, Rows x, Vector weight, float epsilon, Rows out) {
+            self.program.add_rms_norm(self.hold(x), self.hold(weight), epsilon, self.hold(out));
+          },
+          "x"_a.noconvert(), "weight"_a.noconvert(), "epsilon"_a, "out"_a.noconvert())
+      .def(
+          "add_swiglu",
+          [](BoundProgram& self, Rows gate, Rows up, Rows out) {
+            self.program.add_swiglu(self.hold(gate), self.hold(up), self.hold(out));
+          },
+          "gate"_a.noconvert(), "up"_a.noconvert(), "out"_a.noconvert())
+      .def(
+          "add_attention",
+          [](BoundProgram& self, CachedAttention& attention, int layer, int window, Rows queries, Rows keys,
+             Rows values, Rows out) {
+            self.program.add_attention(attention, layer, window, self.hold(queries), self.hold(keys),
+                                       self.hold(values), self.hold(out));
+          },
+          "attention"_a, "layer"_a, "window"_a, "queries"_a.noconvert(), "keys"_a.noconvert(),
+          "values"_a.noconvert(), "out"_a.noconvert(), nb::keep_alive<1, 2>())
+      .def("run_rows",
+           [](BoundProgram& self, int count) {
+             Unlocked unlocked;
+             self.program.run(Pass(count));
+           })
+      .def("run_sequences", [](BoundProgram& self, std::vector<Sequence> given) {
+        Unlocked unlocked;
+        std::vector<SequenceRows> sequences;
+        for (auto& [pages, committed, parents, fresh] : given) {
+          sequences.push_back({std::move(pages), committed, std::move(parents), fresh});
+        }
+        self.program.run(Pass(std::move(sequences)));
+      });
+}
+
+}  // namespace
+}  // namespace foredraft
+
+NB_MODULE(_kernels, module) {
+  using namespace foredraft;
+  nb::set_leak_warnings(false);  // an engine that is still alive at exit is no fault
+  module.attr("PAGE_SLOTS") = kPageSlots;
+  nb::enum_<Dtype>(module, "Dtype").value("bf16", Dtype::bf16).value("f16", Dtype::f16).value("f32", Dtype::f32);
+  nb::enum_<Format>(module, "Format").value("bf16", Format::bf16).value("q8", Format::q8).value("q4", Format::q4);
+
+  module.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) {
+      if (names.empty() || names.back() != kernels->name) names.push_back(kernels->name);
+    }
+    return names;
+  });
+  nb::class_<Processor>(module, "Processor")
+      .def("__init__", [](Processor* self, const std::string& isa,
+                          int threads) { new (self) Processor(kernels_for(isa), threads); })
+      .def_prop_ro("isa", [](const Processor& self) { return self.kernels.name; })
+      .def_prop_ro("threads", [](const Processor& self) { return self.pool.threads(); })
+      .def("top_k", top_k_rows, "logits"_a.noconvert(), "rows"_a, "indices"_a.noconvert(), "values"_a.noconvert())
+      .def("read", read_memory, "bytes"_a.noconvert(), "prefetch_distance"_a);
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__", pack, "processor"_a, "parts"_a.noconvert(), "dtype"_a, "format"_a, "storage"_a.noconvert(),
+           nb::keep_alive<1, 6>())
+      .def_static("bytes_for", Matrix::bytes_for)
+      .def_ro("outputs", &Matrix::outputs);
+
+  nb::class_<CachedAttention>(module, "CachedAttention")
+      .def(
+          "__init__",
+          [](CachedAttention* self, const Dense<uint16_t, 4>& cache, int heads, std::vector<float> frequencies,
+             float amplitude) {
+            require(frequencies.size() <= 2048, "a head is too wide");
+            const int head_dim = 2 * int(frequencies.size());
+            require(side(cache.shape(3)) == CachedAttention::head_halves(head_dim), "the cache has the wrong shape");
+            new (self) CachedAttention(cache.data(),
+                                       {side(cache.shape(0)), side(cache.shape(1)), side(cache.shape(2)), head_dim},
+                                       heads, std::move(frequencies), amplitude);
+          },
+          "cache"_a.noconvert(), "heads"_a, "frequencies"_a, "amplitude"_a, nb::keep_alive<1, 2>())
+      .def_static("value_width", [](uint16_t head_dim) { return CachedAttention::value_width(head_dim); });
+
+  bind_program(module);
+}

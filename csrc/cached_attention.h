@@ -1,0 +1,51 @@
+#pragma once
+
+#include <vector>
+
+#include "pass.h"
+#include "processor.h"
+
+namespace foredraft {
+
+// f16 memory that the caller owns, as [pages][layers][kv_heads][keys, then values].
+struct CacheShape {
+  int pages, layers, kv_heads, head_dim;
+};
+
+// Rotary attention over a paged cache, shared by the layers of one model.
+class CachedAttention {
+ public:
+  static int value_width(int head_dim) { return ceil_div(head_dim, kBlock) * kBlock; }
+  static int head_halves(int head_dim) { return kPageSlots * (head_dim + value_width(head_dim)); }
+
+  // Position p turns pair i by p * frequencies[i], and scales it by `amplitude`.
+  CachedAttention(uint16_t* cache, CacheShape shape, int heads, std::vector<float> frequencies, float amplitude);
+
+  // Does the work that all layers of a pass share.
+  void begin(const Processor& processor, const Pass& pass);
+
+  // Stores the rows' keys and values, then attends to at most `window` positions.
+  void apply(Processor& processor, const Pass& pass, int layer, int window, const Buffer& queries,
+             const Buffer& keys, const Buffer& values, const Buffer& out);
+
+  const CacheShape shape;
+  const int heads;
+
+ private:
+  // Queries [begin, end) of one KV head, numbered row * (heads per KV head) + head.
+  struct Group {
+    int kv_head, begin, end;
+  };
+
+  HeadCache head_cache(const SequenceRows& sequence, int layer, int kv_head) const;
+
+  uint16_t* const cache_;
+  const std::vector<float> frequencies_;
+  const float amplitude_;
+  std::vector<float> turns_;  // [rows][head_dim]
+  std::vector<Group> groups_;
+  std::vector<float> scratch_;  // [threads][queries at once][stride_ + head_dim]
+  size_t stride_ = 0;
+};
+
+}  // namespace foredraft

@@ -1,0 +1,81 @@
+// The arithmetic that each instruction set provides, as a table of plain functions.
+//
+// Every kernel computes a row in one fixed order, whatever rows accompany it and whichever thread
+// runs it. That is what lets a drafted tree reproduce plain decoding bit for bit.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace foredraft {
+
+constexpr int kTile = 16;        // output channels stored side by side
+constexpr int kBlock = 32;       // inputs that share a scale
+constexpr int kPageSlots = 32;   // tokens in a KV page
+constexpr int kMaxTerms = 128;   // activation rows in one multiplication
+constexpr int kMaxQueries = 12;  // attention queries that share K/V loads, on any instruction set
+constexpr int kChunk = 64;       // logits summarised by one maximum
+
+enum class Dtype { bf16, f16, f32 };
+enum class Format { bf16, q8, q4 };
+
+// Bytes of kTile x kBlock weights. Quantized blocks end with a bf16 scale for each channel.
+constexpr size_t kBlockBytes[] = {1024, 512 + 32, 256 + 32};
+
+// Room for one row's block of activations in whatever form a kernel wants them.
+constexpr size_t kPreparedBytes = kBlock * sizeof(float);
+
+// A row of activations to round, or with `remainder`, what rounding that row leaves out.
+struct Term {
+  const float* values;
+  bool remainder;
+};
+
+// One key-value head of one layer of one sequence. In each page, keys are [head_dim][kPageSlots]
+// and the values that follow them are [kPageSlots][value_width], all f16.
+struct HeadCache {
+  uint16_t* base;
+  const int* pages;
+  size_t page_stride;
+  int head_dim;
+  int value_width;  // head_dim rounded up to kBlock
+};
+
+// A query sees slots [0, prefix), then the `branch` slots: its ancestors in a tree, and itself.
+// Of those, counted in order, it ignores the ones before `first`.
+struct Query {
+  const float* values;
+  float* out;
+  int first;
+  int prefix;
+  const int* branch;
+  int branch_length;
+};
+
+struct Kernels {
+  const char* name;
+  int queries_at_once;
+
+  // `rows` are kTile channels, null for padding. Returns false if a weight is not finite.
+  bool (*pack_tile)(const void* const* rows, Dtype dtype, int inputs, Format format, uint8_t* tile);
+  // Writes blocks [begin, end) of every term, laid out [block][term].
+  void (*prepare)(const Term* terms, int count, int inputs, int begin, int end, Format format,
+                  uint8_t* prepared);
+  // sums: [count][kTile]
+  void (*multiply_tile)(const uint8_t* tile, int blocks, Format format, const uint8_t* prepared, int count,
+                        float* sums);
+
+  void (*rms_norm)(const float* x, const float* weight, int width, float epsilon, float* out);
+  void (*swiglu)(const float* gate, const float* up, int width, float* out);
+  // `turn` holds head_dim / 2 cosines, then as many sines.
+  void (*rotate)(const float* x, const float* turn, int head_dim, float scale, float* out);
+  void (*store_slot)(const HeadCache& cache, int slot, const float* key, const float* value);
+  // `scratch` has `stride` floats for each query: its slots, rounded up to a page, plus value_width.
+  void (*attend)(const HeadCache& cache, const Query* queries, int count, float* scratch, size_t stride);
+
+  void (*chunk_maxima)(const float* x, int width, float* maxima);
+  // Reads memory and does nothing else, to measure the bandwidth that bounds decoding.
+  uint32_t (*read)(const uint8_t* bytes, size_t size, size_t prefetch_distance);
+};
+
+}  // namespace foredraft

@@ -1,0 +1,69 @@
+// Kernels that work along a single row.
+#pragma once
+
+namespace foredraft {
+namespace {
+
+// e^x to about 2e-7. Exactly 0 below e^-60, which keeps slow subnormals out of the sums.
+INLINE Floats exponential(Floats x) {
+  Floats bounded = smaller(larger(x, splat(-60.f)), splat(80.f));
+  Ints doublings = nearest(bounded * 1.44269504f);
+  Floats rest = multiply_add(to_floats(doublings), splat(-0.693359375f), bounded);  // ln 2, in two parts
+  rest = multiply_add(to_floats(doublings), splat(2.12194440e-4f), rest);
+  Floats series = splat(1.f / 720);
+  UNROLL for (float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
+    series = multiply_add(series, rest, splat(coefficient));
+  }
+  return x < -60.f ? Floats{} : Floats(Words(series) + (Words(doublings) << 23));
+}
+
+void rms_norm(const float* x, const float* weight, int width, float epsilon, float* out) {
+  Floats squares = {};
+  for (int i = 0; i < width; i += kLanes) {
+    Floats values = load_within(x, i, width);
+    squares = multiply_add(values, values, squares);
+  }
+  const float scale = 1 / __builtin_sqrtf(lane_sum(squares) / width + epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    store_within(out, i, width, load_within(x, i, width) * scale * load_within(weight, i, width));
+  }
+}
+
+void swiglu(const float* gate, const float* up, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    Floats x = load_within(gate, i, width);
+    store_within(out, i, width, x / (1.f + exponential(-x)) * load_within(up, i, width));
+  }
+}
+
+void rotate(const float* x, const float* turn, int head_dim, float scale, float* out) {
+  const int half = head_dim / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    Floats cosine = load_within(turn, i, half), sine = load_within(turn + half, i, half);
+    Floats first = load_within(x, i, half), second = load_within(x + half, i, half);
+    store_within(out, i, half, (first * cosine - second * sine) * scale);
+    store_within(out + half, i, half, (second * cosine + first * sine) * scale);
+  }
+}
+
+void chunk_maxima(const float* x, int width, float* maxima) {
+  for (int at = 0; at < width; at += kChunk) {
+    Floats most = splat(-kInfinity);
+    UNROLL for (int i = 0; i < kChunk; i += kLanes) {
+      most = larger(load_within(x, at + i, width, -kInfinity), most);
+    }
+    *maxima++ = lane_max(most);
+  }
+}
+
+uint32_t read(const uint8_t* bytes, size_t size, size_t prefetch_distance) {
+  Words total = {};
+  for (size_t at = 0; at + 64 <= size; at += 64) {
+    if (prefetch_distance) __builtin_prefetch(bytes + at + prefetch_distance);
+    UNROLL for (size_t i = 0; i < 64; i += sizeof(Words)) total += load<Words>(bytes + at + i);
+  }
+  return lane_sum(total);
+}
+
+}  // namespace
+}  // namespace foredraft

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "thread_pool.h"
+
+namespace foredraft {
+
+// The kernels that this CPU can run, fastest first.
+std::vector<const Kernels*> supported_kernels();
+const Kernels& kernels_for(const std::string& isa);
+
+// A choice of kernels, and the threads that run them.
+struct Processor {
+  Processor(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {}
+
+  // Every use of the pool holds this.
+  [[nodiscard]] std::unique_lock<std::mutex> acquire() {
+    std::unique_lock lock(in_use);
+    pool.notice_fork();
+    return lock;
+  }
+
+  const Kernels& kernels;
+  ThreadPool pool;
+  std::mutex in_use;
+};
+
+constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+
+}  // namespace foredraft

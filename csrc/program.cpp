@@ -1,0 +1,83 @@
+#include "program.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace foredraft {
+namespace {
+
+constexpr int kValuesWorthSharing = 4096;  // fewer take less time than a hand-over
+
+}
+
+void Program::admit(const Buffer& buffer, int width) {
+  require(buffer.width == width && width >= 1, "a buffer has the wrong width");
+  max_rows_ = std::min(max_rows_, buffer.rows);
+}
+
+template <class Body>
+void Program::for_rows(const Pass& pass, int width, const Body& body) {
+  if (int64_t(pass.count) * width < kValuesWorthSharing) {
+    for (int row = 0; row < pass.count; ++row) body(row);
+  } else {
+    processor_.pool.run(pass.count, [&](int row, int) { body(row); });
+  }
+}
+
+void Program::add_linear(Buffer x, const Matrix& matrix, std::span<const float> bias,
+                         std::optional<Buffer> residual, Buffer out) {
+  require(matrix.kernels == &processor_.kernels, "the matrix was packed for other kernels");
+  require(bias.empty() || bias.size() == size_t(matrix.outputs), "the bias has the wrong length");
+  admit(x, matrix.inputs), admit(out, matrix.outputs);
+  if (residual) admit(*residual, matrix.outputs);
+  steps_.push_back([=, this, &matrix](const Pass& pass) {
+    matrix.apply(processor_, pass, x, bias.empty() ? nullptr : bias.data(), residual ? &*residual : nullptr, out,
+                 scratch_);
+  });
+}
+
+void Program::add_rms_norm(Buffer x, std::span<const float> weight, float epsilon, Buffer out) {
+  require(!weight.empty() && x.width % weight.size() == 0, "the norm's length must divide the width");
+  admit(x, x.width), admit(out, x.width);
+  steps_.push_back([=, this](const Pass& pass) {
+    const int length = int(weight.size());
+    for_rows(pass, x.width / 4, [&](int row) {
+      for (int at = 0; at < x.width; at += length) {
+        processor_.kernels.rms_norm(x.row(row) + at, weight.data(), length, epsilon, out.row(row) + at);
+      }
+    });
+  });
+}
+
+void Program::add_swiglu(Buffer gate, Buffer up, Buffer out) {
+  admit(gate, out.width), admit(up, out.width), admit(out, out.width);
+  steps_.push_back([=, this](const Pass& pass) {
+    for_rows(pass, out.width,
+             [&](int row) { processor_.kernels.swiglu(gate.row(row), up.row(row), out.width, out.row(row)); });
+  });
+}
+
+void Program::add_attention(CachedAttention& attention, int layer, int window, Buffer queries, Buffer keys,
+                            Buffer values, Buffer out) {
+  require(layer >= 0 && layer < attention.shape.layers, "the cache has no such layer");
+  require(window >= 1, "the window must be positive");
+  const int head_dim = attention.shape.head_dim;
+  admit(queries, attention.heads * head_dim), admit(out, attention.heads * head_dim);
+  admit(keys, attention.shape.kv_heads * head_dim), admit(values, attention.shape.kv_heads * head_dim);
+  if (std::find(attentions_.begin(), attentions_.end(), &attention) == attentions_.end()) {
+    attentions_.push_back(&attention);
+  }
+  steps_.push_back([=, this, &attention](const Pass& pass) {
+    attention.apply(processor_, pass, layer, window, queries, keys, values, out);
+  });
+}
+
+void Program::run(const Pass& pass) {
+  require(pass.count <= max_rows_, "more rows than the buffers hold");
+  auto lock = processor_.acquire();
+  for (CachedAttention* attention : attentions_) attention->begin(processor_, pass);
+  for (const auto& step : steps_) step(pass);
+}
+
+}  // namespace foredraft

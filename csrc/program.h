@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cached_attention.h"
+#include "matrix.h"
+
+namespace foredraft {
+
+// A list of kernel calls that Python records once and replays for every pass, so that a pass costs
+// one call and one release of the GIL. Everything that a step names must outlive the program.
+class Program {
+ public:
+  explicit Program(Processor& processor) : processor_(processor) {}
+
+  void add_linear(Buffer x, const Matrix& matrix, std::span<const float> bias, std::optional<Buffer> residual,
+                  Buffer out);
+  // Normalises each run of weight.size() columns.
+  void add_rms_norm(Buffer x, std::span<const float> weight, float epsilon, Buffer out);
+  void add_swiglu(Buffer gate, Buffer up, Buffer out);
+  void add_attention(CachedAttention& attention, int layer, int window, Buffer queries, Buffer keys,
+                     Buffer values, Buffer out);
+
+  void run(const Pass& pass);
+
+ private:
+  void admit(const Buffer& buffer, int width);
+  template <class Body>
+  void for_rows(const Pass& pass, int width, const Body& body);
+
+  Processor& processor_;
+  std::vector<std::function<void(const Pass&)>> steps_;
+  std::vector<CachedAttention*> attentions_;
+  std::vector<uint8_t> scratch_;
+  int max_rows_ = 1 << 16;
+};
+
+}  // namespace foredraft

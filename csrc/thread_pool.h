@@ -1,0 +1,77 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace foredraft {
+
+// Runs numbered tasks on the calling thread and some workers.
+//
+// Each thread starts on a contiguous share, which keeps its reading sequential, and then takes
+// tasks from the far end of the others' shares. Nobody waits for a thread that has not begun a
+// task, so a worker that is asleep, or displaced by another process, only costs its own share.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int threads() const { return int(shares_.size()); }
+
+  // Calls task(index, thread) for each index below `count`. Tasks must not throw. One caller at a time.
+  template <class Task>
+  void run(int count, const Task& task) {
+    dispatch(count, &task, [](const void* task, int index, int thread) {
+      (*static_cast<const Task*>(task))(index, thread);
+    });
+  }
+
+  // A forked child inherits no workers. Call before `run` so that it works alone.
+  void notice_fork();
+
+ private:
+  using Invoke = void (*)(const void* task, int index, int thread);
+
+  struct alignas(64) Share {
+    std::atomic<uint64_t> range{0};  // next index, and one past the last in the high half
+  };
+
+  // Where threads wait for a condition: spinning briefly, then asleep.
+  struct Waiters {
+    template <class Ready>
+    void wait(int spin_microseconds, Ready ready);
+    void wake();
+
+    std::atomic<int> asleep{0};
+    std::mutex mutex;
+    std::condition_variable signal;
+  };
+
+  struct Crew {
+    std::vector<std::thread> workers;
+    Waiters idle, caller;
+  };
+
+  void dispatch(int count, const void* task, Invoke invoke);
+  int claim(int share, bool from_front);
+  void drain(int thread);
+  void work(int thread);
+  void stop();
+
+  std::vector<Share> shares_;
+  std::unique_ptr<Crew> crew_;
+  pid_t process_;
+  std::atomic<bool> stopping_{false};
+  alignas(64) std::atomic<uint32_t> job_{0};
+  const void* task_ = nullptr;
+  Invoke invoke_ = nullptr;
+  alignas(64) std::atomic<int> unfinished_{0};
+};
+
+}  // namespace foredraft

@@ -1,0 +1,75 @@
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats = NDArray[np.float32]
+
+PAGE_SLOTS: int
+
+class Dtype(enum.Enum):
+    bf16 = 0
+    f16 = 1
+    f32 = 2
+
+class Format(enum.Enum):
+    bf16 = 0
+    q8 = 1
+    q4 = 2
+
+def supported_isas() -> list[str]: ...
+
+class Processor:
+    def __init__(self, isa: str, threads: int) -> None: ...
+    @property
+    def isa(self) -> str: ...
+    @property
+    def threads(self) -> int: ...
+    def top_k(
+        self, logits: _Floats, rows: Sequence[int], indices: NDArray[np.int64], values: _Floats
+    ) -> None: ...
+    def read(self, bytes: NDArray[np.uint8], prefetch_distance: int) -> int: ...
+
+class Matrix:
+    def __init__(
+        self,
+        processor: Processor,
+        parts: Sequence[NDArray[np.uint8]],
+        dtype: Dtype,
+        format: Format,
+        storage: NDArray[np.uint8],
+    ) -> None: ...
+    @staticmethod
+    def bytes_for(outputs: int, inputs: int, format: Format, /) -> int: ...
+    @property
+    def outputs(self) -> int: ...
+
+class CachedAttention:
+    def __init__(
+        self, cache: NDArray[np.uint16], heads: int, frequencies: Sequence[float], amplitude: float
+    ) -> None: ...
+    @staticmethod
+    def value_width(head_dim: int, /) -> int: ...
+
+class Program:
+    def __init__(self, processor: Processor, /) -> None: ...
+    def add_linear(
+        self, x: _Floats, matrix: Matrix, bias: _Floats | None, residual: _Floats | None, out: _Floats
+    ) -> None: ...
+    def add_rms_norm(self, x: _Floats, weight: _Floats, epsilon: float, out: _Floats) -> None: ...
+    def add_swiglu(self, gate: _Floats, up: _Floats, out: _Floats) -> None: ...
+    def add_attention(
+        self,
+        attention: CachedAttention,
+        layer: int,
+        window: int,
+        queries: _Floats,
+        keys: _Floats,
+        values: _Floats,
+        out: _Floats,
+    ) -> None: ...
+    def run_rows(self, count: int, /) -> None: ...
+    def run_sequences(
+        self, sequences: Sequence[tuple[Sequence[int], int, Sequence[int], int]], /
+    ) -> None: ...

@@ -1,0 +1,78 @@
+"""What this process may use of the machine."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+from foredraft.backends.native import _kernels
+from foredraft.errors import InputError
+
+MAX_THREADS = 1024
+_ROOT = Path("/")
+
+
+def open_processor(threads: int | None = None) -> _kernels.Processor:
+    supported = _kernels.supported_isas()
+    isa = os.environ.get("FOREDRAFT_ISA", "").strip().lower() or supported[0]
+    if isa not in supported:
+        raise InputError(f"FOREDRAFT_ISA is {isa!r}, but this CPU runs only {', '.join(supported)}")
+    if threads is None:
+        threads = default_threads()
+    if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
+        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    return _kernels.Processor(isa, threads)
+
+
+def default_threads() -> int:
+    if platform.system() == "Linux":
+        return usable_cores(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def usable_cores(cpus: set[int], root: Path = _ROOT) -> int:
+    """The physical cores behind these CPUs, within any cgroup quota. Two threads on a core gain nothing."""
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({_read(root / topology.format(cpu)) or str(cpu) for cpu in cpus})
+    for group in _cgroups(root, "cpu"):
+        version_1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        quota, _, period = (_read(group / "cpu.max") or version_1).partition(" ")
+        if quota.isdigit() and period.isdigit():
+            cores = min(cores, math.floor(int(quota) / int(period)))
+    return max(cores, 1)
+
+
+def memory_limit(root: Path = _ROOT) -> int:
+    """Bytes of physical memory, within any cgroup limit."""
+    limits = [
+        _read(group / name)
+        for group in _cgroups(root, "memory")
+        for name in ("memory.max", "memory.limit_in_bytes")
+    ]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def cpu_name() -> str:
+    lines = (line.partition(":") for line in _read(_ROOT / "proc/cpuinfo").splitlines())
+    fields = {key.strip(): value.strip() for key, _, value in lines}
+    if "model name" in fields and "cpu family" in fields:  # virtual machines often give a vague name
+        return f"{fields['model name']} (family {fields['cpu family']}, model {fields.get('model')})"
+    return platform.processor() or platform.machine()
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and those above it, any of which may set a limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

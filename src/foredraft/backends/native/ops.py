@@ -1,0 +1,121 @@
+"""`Ops` that record kernel calls.
+
+A model's forward pass runs once, at load, over values that stand for buffers. What it records is
+replayed for every pass, with any number of rows, in a single call.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.backends.native import _kernels
+from foredraft.backends.native.memory import Arena, reserve
+from foredraft.checkpoints.weights import Tensor
+from foredraft.errors import InputError
+from foredraft.models.ops import Linear
+
+Floats = NDArray[np.float32]
+
+
+class Recording:
+    """A program and its buffers."""
+
+    def __init__(self, processor: _kernels.Processor, max_rows: int) -> None:
+        self.program = _kernels.Program(processor)
+        self._max_rows = max_rows
+        self._spare: defaultdict[int, list[Floats]] = defaultdict(list)
+
+    def new_value(self, width: int) -> "Traced":
+        spare = self._spare[width]
+        value = Traced(self, spare.pop() if spare else self._allocate(width))
+        # Steps replay in the order recorded, so once Python drops a value no later step reads it.
+        weakref.finalize(value, spare.append, value.buffer)
+        return value
+
+    def _allocate(self, width: int) -> Floats:
+        stride = (-(-width // 16) | 1) * 16  # an odd number of cache lines, so rows do not share cache sets
+        memory = reserve(4 * stride * self._max_rows, huge_pages=False)
+        return memory.view(np.float32).reshape(self._max_rows, stride)[:, :width]
+
+
+@dataclass(eq=False)
+class Traced:
+    recording: Recording
+    buffer: Floats  # [max rows, width]
+    whole: "Traced | None" = None  # keeps alive the value that this is a part of
+
+    @property
+    def width(self) -> int:
+        return int(self.buffer.shape[1])
+
+
+class NativeOps:
+    def __init__(self, processor: _kernels.Processor, weights: str, sensitive_weights: str) -> None:
+        self._processor = processor
+        self._formats = {False: _kernels.Format[weights], True: _kernels.Format[sensitive_weights]}
+        self.arena = Arena()
+
+    def linear(
+        self, weights: Sequence[Tensor], biases: Sequence[Tensor] = (), *, sensitive: bool = False
+    ) -> Linear[Traced]:
+        matrix = self._pack(weights, self._formats[sensitive])
+        bias = np.concatenate([_vector(tensor) for tensor in biases]) if biases else None
+
+        def apply(x: Traced, residual: Traced | None = None) -> Traced:
+            out = x.recording.new_value(matrix.outputs)
+            x.recording.program.add_linear(
+                x.buffer, matrix, bias, residual.buffer if residual else None, out.buffer
+            )
+            return out
+
+        return apply
+
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Traced], Traced]:
+        vector = _vector(weight)
+
+        def apply(x: Traced) -> Traced:
+            out = x.recording.new_value(x.width)
+            x.recording.program.add_rms_norm(x.buffer, vector, epsilon, out.buffer)
+            return out
+
+        return apply
+
+    def split(self, x: Traced, widths: Sequence[int]) -> Sequence[Traced]:
+        ends = accumulate(widths)
+        return [
+            Traced(x.recording, x.buffer[:, end - width : end], x)
+            for width, end in zip(widths, ends, strict=True)
+        ]
+
+    def swiglu(self, gate: Traced, up: Traced) -> Traced:
+        out = gate.recording.new_value(gate.width)
+        gate.recording.program.add_swiglu(gate.buffer, up.buffer, out.buffer)
+        return out
+
+    def _pack(self, weights: Sequence[Tensor], form: _kernels.Format) -> _kernels.Matrix:
+        parts, dtype = [tensor.mapped() for tensor in weights], weights[0].dtype
+        if any(tensor.dtype != dtype for tensor in weights):
+            parts, dtype = [part.astype(np.float32) for part in parts], "F32"
+        storage = self.arena.take(_kernels.Matrix.bytes_for(sum(map(len, parts)), parts[0].shape[1], form))
+        as_bytes = [part.view(np.uint8) for part in parts]
+        try:
+            return _kernels.Matrix(self._processor, as_bytes, _kernels.Dtype[dtype.lower()], form, storage)
+        except ValueError:
+            raise _not_finite(weights) from None
+
+
+def _vector(tensor: Tensor) -> Floats:
+    vector = tensor.read().astype(np.float32)
+    if not np.isfinite(vector).all():
+        raise _not_finite([tensor])
+    return vector
+
+
+def _not_finite(tensors: Sequence[Tensor]) -> InputError:
+    names = " or ".join(tensor.name for tensor in tensors)
+    return InputError(f"{tensors[0].path}: {names} holds NaN or infinity; the checkpoint is damaged")

@@ -1,0 +1,101 @@
+"""Which pages of the KV cache each sequence holds, and which prefixes can be shared. No tensors."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+MAX_RETIRED = 64  # finished sequences kept for their prefixes
+
+
+@dataclass(eq=False)
+class PagedSequence:
+    """Its slots hold `tokens`, then the uncommitted rows."""
+
+    tokens: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    pending: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+
+class PageTable:
+    """Full pages are shared and never written again; a partly matching page is copied.
+
+    A page is free when no sequence lists it. That is worked out, not counted, so an interrupt at
+    any point cannot leak one.
+    """
+
+    def __init__(self, pages: int, page_slots: int, copy_page: Callable[[int, int], None]) -> None:
+        self.pages = pages
+        self._page_slots = page_slots
+        self._copy_page = copy_page
+        self.live: weakref.WeakSet[PagedSequence] = weakref.WeakSet()
+        self.retired: list[PagedSequence] = []  # least recently used first
+        self._free: list[int] = []
+
+    def open(self, tokens: Sequence[int]) -> PagedSequence:
+        """A sequence that holds the longest known prefix of `tokens`."""
+        wanted, sequence = list(tokens), PagedSequence()
+        matches = [(_common_prefix(known.tokens, wanted), known) for known in (*self.retired, *self.live)]
+        self.live.add(sequence)
+        length, source = max(matches, key=lambda match: match[0], default=(0, sequence))
+        if length and source in self.retired:
+            self.retired.remove(source)
+            self.retired.append(source)
+        sequence.pages = source.pages[: self._pages_for(length)]
+        if length % self._page_slots:
+            copy = self._take_page()
+            partial = sequence.pages.pop()
+            if copy is None:
+                length -= length % self._page_slots
+            else:
+                self._copy_page(partial, copy)
+                sequence.pages.append(copy)
+        sequence.tokens = wanted[:length]
+        return sequence
+
+    def reserve(self, sequence: PagedSequence, slots: int) -> bool:
+        while len(sequence.pages) < self._pages_for(slots):
+            page = self._take_page()
+            if page is None:
+                return False
+            sequence.pages.append(page)
+        return True
+
+    def release(self, sequence: PagedSequence) -> None:
+        del sequence.pages[self._pages_for(sequence.length) :]
+        longer = [known for known in self.retired if known.tokens != sequence.tokens[: known.length]]
+        self.retired = [*longer, sequence][-MAX_RETIRED:] if sequence.tokens else self.retired
+        self.live.discard(sequence)
+        self._free = []
+
+    def forget(self) -> None:
+        self.retired, self._free = [], []
+
+    def _pages_for(self, slots: int) -> int:
+        return -(-slots // self._page_slots)
+
+    def _take_page(self) -> int | None:
+        while not self._free:
+            held = {page for known in (*self.retired, *self.live) for page in known.pages}
+            # The lowest go first: memory that was never written stays with the system.
+            self._free = [page for page in reversed(range(self.pages)) if page not in held]
+            if not self._free:
+                if not self.retired:
+                    return None
+                del self.retired[0]
+        return self._free.pop()
+
+
+def _common_prefix(a: list[int], b: list[int]) -> int:
+    same, most = 0, min(len(a), len(b))
+    while same < most:  # bisection, so that the comparing is done in C
+        middle = (same + most + 1) // 2
+        if a[same:middle] == b[same:middle]:
+            same = middle
+        else:
+            most = middle - 1
+    return same

@@ -1,0 +1,86 @@
+"""Renders chat messages with a checkpoint's Jinja template, in a sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from foredraft.checkpoints.files import read_object_if_present, read_text
+from foredraft.errors import InputError
+
+Message = Mapping[str, Any]
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self._special_tokens = special_tokens
+
+    def render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
+        variables = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
+        checked = [_checked(message, number) for number, message in enumerate(messages, 1)]
+        try:
+            return self._compiled.render({**variables, **arguments, "messages": checked})
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InputError(f"the model's chat template refused these messages: {error}") from None
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        return environment.from_string(self._source, globals=helpers)
+
+
+def find_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    source = tokenizer_config.get("chat_template")
+    source = source or read_object_if_present(folder / "chat_template.json").get("chat_template")
+    if isinstance(source, list):
+        named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
+        source = named.get("default")
+    return source if isinstance(source, str) else None
+
+
+def _checked(message: Message, number: int) -> Message:
+    if not isinstance(message.get("role"), str):
+        raise InputError(f'message {number} needs a "role", such as "user"')
+    content = message.get("content")
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        return {**message, "content": "\n".join(part["text"] for part in content)}
+    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        raise InputError(f'message {number} needs text as its "content"')
+    return message
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training. Here it only has to parse."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)

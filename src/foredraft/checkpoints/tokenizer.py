@@ -1,0 +1,90 @@
+"""Text to token ids and back, exactly as `tokenizer.json` says."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from foredraft.checkpoints.chat_template import ChatTemplate, Message, find_template
+from foredraft.checkpoints.files import read_object_if_present, read_text
+from foredraft.errors import InputError
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise InputError(f"{path} is missing; save the model's fast tokenizer beside its weights")
+        text = read_text(path)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing more specific
+            raise InputError(f"{path} is truncated or damaged; download it again ({error})") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+        config = read_object_if_present(folder / "tokenizer_config.json")
+        self._special_tokens = _special_tokens(read_object_if_present(folder / "special_tokens_map.json"))
+        self._special_tokens |= _special_tokens(config)
+        source = find_template(folder, config)
+        self._template = ChatTemplate(source, self._special_tokens) if source else None
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    @property
+    def end_token(self) -> int | None:
+        name = self._special_tokens.get("eos_token")
+        return self._tokenizer.token_to_id(name) if name else None
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of this text and nothing else."""
+        return self._encode(text, add_special_tokens=False)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Adds the start token that `tokenizer.json` asks for, unless the text has it already."""
+        start = self._special_tokens.get("bos_token")
+        return self._encode(text, add_special_tokens=not (start and text.startswith(start)))
+
+    def encode_chat(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> list[int]:
+        if self._template is None:
+            raise InputError("this model has no chat template; give the prompt as a string")
+        return self.encode(self._template.render(messages, arguments))
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
+
+    def first_difference(self, other: "Tokenizer") -> str | None:
+        """Describes an id that stands for different text in the two, if there is one.
+
+        Added tokens are exempt where both have one or either has none: siblings often name their
+        control tokens differently.
+        """
+        ours, theirs = self._tokenizer.get_vocab(), other._tokenizer.get_vocab()
+        if ours == theirs:
+            return None
+        our_added = self._tokenizer.get_added_tokens_decoder()
+        their_added = other._tokenizer.get_added_tokens_decoder()
+        for token_id in sorted({token_id for _, token_id in ours.items() ^ theirs.items()}):
+            mine, yours = self._tokenizer.id_to_token(token_id), other._tokenizer.id_to_token(token_id)
+            if (mine and token_id not in our_added) or (yours and token_id not in their_added):
+                return f"id {token_id} is {mine!r} in one and {yours!r} in the other"
+        return None
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        require_unicode(text)
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text is not valid Unicode at character {error.start + 1}") from None
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    values = {k: v.get("content") if isinstance(v, dict) else v for k, v in config.items()}
+    return {key: value for key, value in values.items() if key.endswith("_token") and isinstance(value, str)}

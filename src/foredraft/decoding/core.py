@@ -1,0 +1,115 @@
+"""The one decode loop. Plain decoding is a tree with only a root; a lone request is a batch of one."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from foredraft.decoding.costs import PassCosts
+from foredraft.decoding.planner import Planner
+from foredraft.decoding.protocols import Drafter, Rows, Scores, Target
+from foredraft.decoding.request import Request
+from foredraft.decoding.scheduler import Scheduler
+from foredraft.decoding.tally import tally_round
+from foredraft.decoding.tree import Node, Tree
+from foredraft.decoding.walk import walk
+
+
+class Core:
+    """`add` and `cancel` may be called from any thread; `step` from one at a time."""
+
+    def __init__(
+        self, target: Target[Any], drafters: Sequence[Drafter], costs: PassCosts, max_batch: int
+    ) -> None:
+        self._target = target
+        self.scheduler = Scheduler(target, max_batch)
+        self.planner = Planner(target, drafters, costs)
+
+    def add(self, request: Request) -> None:
+        request.started = time.perf_counter()
+        self.scheduler.waiting.append(request)
+
+    def cancel(self, request: Request) -> None:
+        request.cancelled = True
+
+    def step(self) -> None:
+        """One target pass. Chunks go to the requests' outboxes."""
+        try:
+            self._round(*self.scheduler.schedule())
+        except BaseException as error:
+            # Any of them may be half way through a commit.
+            for request in self.scheduler.running:
+                request.error = RuntimeError(f"the pass that this request shared was stopped by {error!r}")
+            raise
+        finally:
+            self.scheduler.sweep()
+
+    def _round(self, decoding: list[Request], reading: dict[Request, Sequence[int]]) -> None:
+        if not decoding and not reading:
+            return
+        sequences, clock = self.scheduler.running, time.perf_counter
+        start = clock()
+        trees = self.planner.plan(decoding, sum(map(len, reading.values()))) if decoding else []
+        batch = [
+            Rows(
+                sequences[tree.request],
+                [node.token for node in tree.rows],
+                tree.parents(),
+                range(len(tree.rows)),
+            )
+            for tree in trees
+        ]
+        for request, tokens in reading.items():
+            ends_prompt = sequences[request].length + len(tokens) == len(request.tokens)
+            batch.append(Rows.chain(sequences[request], tokens, [len(tokens) - 1] if ends_prompt else []))
+        context = sum(rows.sequence.length for rows in batch)
+        drafted = clock()
+        scores = self._target.extend(batch)
+        verified = clock()
+
+        row, paths = 0, []
+        for tree in trees:
+            if path := self._verify(tree, scores, row):
+                paths.append((tree, path))
+            row += len(tree.rows)
+        walked = clock()
+        for request, rows in zip(reading, batch[len(trees) :], strict=True):
+            self._target.keep(rows.sequence, range(len(rows.tokens)))
+            if rows.wanted:
+                self._first_token(request, scores, row)
+                row += 1
+            request.stats.target_passes += 1
+            request.stats.seconds["prompt"] += clock() - drafted
+
+        if not reading:
+            self.planner.costs.observe(row, context, len(trees), verified - drafted)
+        self.planner.learn(paths, 0.0 if reading else walked - start)
+        for tree, path in paths:
+            tally_round(
+                tree, path, draft=drafted - start, verify=verified - drafted, sample=walked - verified
+            )
+            tree.request.publish()
+        for request, rows in zip(reading, batch[len(trees) :], strict=True):
+            if rows.wanted and not request.error:
+                request.publish()
+
+    def _verify(self, tree: Tree, scores: Scores, first_row: int) -> list[Node]:
+        request = tree.request
+        try:
+            path = walk(tree, scores, first_row)
+        except Exception as error:  # its own stop_check or options, which must not harm the others
+            request.error = error
+            return []
+        self._target.keep(
+            self.scheduler.running[request], [node.row for node in path if node.row is not None]
+        )
+        for drafter in request.drafters:
+            drafter.commit(tree, path)
+        return path
+
+    def _first_token(self, request: Request, scores: Scores, row: int) -> None:
+        try:
+            request.commit(request.sampler.choose(scores, row), scores, row, None)
+        except Exception as error:
+            request.error = error
+        if not request.over:
+            self.planner.prepare(request)

@@ -1,0 +1,59 @@
+"""How long a model's pass takes: measured at load, then corrected by every pass."""
+
+import math
+import time
+from typing import Any
+
+from foredraft.decoding.protocols import Rows, Target
+
+_SHARPNESS = 4  # of the bend where arithmetic takes over from reading; fits the native kernels on Zen 3
+_LEARNING_RATE = 0.06
+_ROWS_PER_KV_READ = 4  # attention's arithmetic for this many rows takes as long as reading the cache
+
+
+class PassCosts:
+    """A pass takes about the longer of reading the weights and the rows' arithmetic, plus attention."""
+
+    def __init__(self, reading: float, per_row: float, per_context: float) -> None:
+        self.reading, self.per_row, self.per_context = reading, per_row, per_context
+
+    @classmethod
+    def measure(cls, model: Target[Any]) -> "PassCosts":
+        sequence = model.open([])
+
+        def timed(rows: int) -> float:
+            model.reserve(sequence, rows)
+            start = time.perf_counter()
+            model.extend([Rows.chain(sequence, [0] * rows, range(rows))])
+            model.keep(sequence, [])
+            return time.perf_counter() - start
+
+        one = min(timed(1), timed(1))
+        for rows in (12, 32, 96):
+            if (many := timed(rows)) > 1.8 * one:
+                break
+        model.release(sequence)
+        arithmetic = max(many**_SHARPNESS - one**_SHARPNESS, (one / 2) ** _SHARPNESS) ** (1 / _SHARPNESS)
+        return cls(
+            one, arithmetic / rows, one / 10_000
+        )  # a token's KV is typically that share of the weights
+
+    def seconds(self, rows: int, context: int, sequences: int = 1) -> float:
+        """`context` counts the cached tokens of all the sequences."""
+        return self._weights(rows) + self._attention(rows, context, sequences)
+
+    def observe(self, rows: int, context: int, sequences: int, seconds: float) -> None:
+        """Moves each term toward the measurement, as far as that term is responsible for the estimate."""
+        weights, attention = self._weights(rows), self._attention(rows, context, sequences)
+        total = weights + attention
+        step = _LEARNING_RATE * math.log(min(max(seconds / total, 0.5), 2.0))  # a stall is not a trend
+        by_reading = (self.reading / weights) ** _SHARPNESS
+        self.reading *= math.exp(step * by_reading * weights / total)
+        self.per_row *= math.exp(step * (1 - by_reading) * weights / total)
+        self.per_context *= math.exp(step * attention / total)
+
+    def _weights(self, rows: int) -> float:
+        return math.pow(self.reading**_SHARPNESS + (self.per_row * rows) ** _SHARPNESS, 1 / _SHARPNESS)
+
+    def _attention(self, rows: int, context: int, sequences: int) -> float:
+        return self.per_context * context * (1 + (rows / sequences - 1) / _ROWS_PER_KV_READ)

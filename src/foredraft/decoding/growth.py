@@ -1,0 +1,94 @@
+"""Asks drafters for guesses, and grafts them onto trees."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+
+from foredraft.decoding.chances import Chances
+from foredraft.decoding.protocols import Drafter
+from foredraft.decoding.request import Request
+from foredraft.decoding.tree import Guess, Node, Tree
+
+LEAST_CHANCE = 0.02  # under `auto`, a node less likely than this is not worth its Python
+
+_HOPEFUL = 0.75
+_PROMISE_RATE = 0.05
+_HOPE_RATE = 0.004
+
+
+class Grower:
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._chances: defaultdict[tuple[bool, str], Chances] = defaultdict(Chances)
+        self._promise: defaultdict[str, float] = defaultdict(lambda: _HOPEFUL)
+
+    def promise(self, drafter: Drafter) -> float:
+        """The usual chance of the drafter's best guess."""
+        return self._promise[drafter.name]
+
+    def rest(self, drafter: Drafter) -> None:
+        """Hope returns to a drafter that goes unasked, until it is tried again."""
+        self._promise[drafter.name] += _HOPE_RATE * max(_HOPEFUL - self.promise(drafter), 0)
+
+    def ask(self, drafter: Drafter, wanted: Mapping[Tree, Sequence[Node]]) -> bool:
+        """One call of the drafter, for the wanted nodes that it has not seen. Says whether there were any."""
+        frontier = []
+        for tree, candidates in wanted.items():
+            if drafter in tree.request.drafters:
+                nodes = [node for node in candidates if not node.ended and drafter.name not in node.guesses]
+                if nodes:
+                    frontier.append((tree, nodes))
+        if not frontier:
+            return False
+        places = [(tree, node) for tree, nodes in frontier for node in nodes]
+        for (tree, node), guess in zip(places, drafter.propose(frontier), strict=True):
+            node.guesses[drafter.name] = guess = guess and self._usable(guess, tree.request)
+            if guess:
+                self._graft(tree, node, guess, drafter.name)
+        for tree, _ in frontier:
+            tree.update_chances()
+        return True
+
+    def learn(self, request: Request, path: Sequence[Node]) -> None:
+        chances = self._chances_for(request)
+        for node, chosen in zip(path, request.tokens[-len(path) :], strict=True):
+            chances.observe(node, chosen)
+
+    def _chances_for(self, request: Request) -> Chances:
+        return self._chances[request.sampling.temperature == 0, request.speculation.acceptance]
+
+    def _usable(self, guess: Guess, request: Request) -> Guess | None:
+        """Drops what no target could accept. Rejection sampling takes one token."""
+        offers = [
+            (int(token), min(float(probability), 1.0))
+            for token, probability in zip(guess.tokens, guess.probabilities, strict=True)
+            if (type(token) is int or isinstance(token, Integral))
+            and 0 <= token < self._vocab_size
+            and probability > 0
+        ][: 1 if request.speculation.acceptance == "rejection" else None]
+        if not offers:
+            return None
+        tokens, probabilities = zip(*offers, strict=True)
+        return Guess(tokens, probabilities, guess.confidence, guess.drawn_from)
+
+    def _graft(self, tree: Tree, node: Node, guess: Guess, name: str) -> None:
+        request = tree.request
+        speculation, stats = request.speculation, request.stats
+        if guess.confidence:
+            stats.scored_nodes += 1
+            stats.top_probability_sum += guess.confidence.top_probability
+            stats.logit_gap_sum += guess.confidence.logit_gap
+            if guess.confidence.top_probability < speculation.min_probability:
+                node.ended = "min_probability"
+            elif guess.confidence.logit_gap < speculation.min_logit_gap:
+                node.ended = "min_logit_gap"
+        chances = self._chances_for(request).after(node)
+        self._promise[name] += _PROMISE_RATE * (
+            max(chances[token] for token in guess.tokens) - self._promise[name]
+        )
+        prunes = speculation.policy == "auto" and speculation.acceptance != "rejection"
+        for token in sorted(chances, key=chances.__getitem__, reverse=True)[: tree.max_width]:
+            if token not in node.children and not (prunes and node.chance * chances[token] < LEAST_CHANCE):
+                tree.add(node, token)
+        for token, child in node.children.items():
+            child.conditional = 0.0 if node.ended else chances[token]

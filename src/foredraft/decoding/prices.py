@@ -1,0 +1,67 @@
+"""What time is worth, in tokens.
+
+Time spent on one round is taken from later ones, so a second costs as many tokens as decoding has
+lately produced in a second. Buying only what adds more than its price maximises that rate.
+"""
+
+from collections.abc import Iterable
+
+from foredraft.decoding.costs import PassCosts
+from foredraft.decoding.protocols import Drafter
+
+_MEMORY = 0.97
+
+
+class Throughput:
+    """The recent speed-up over plain decoding."""
+
+    def __init__(self) -> None:
+        self._tokens = self._passes = 2.0
+
+    @property
+    def speedup(self) -> float:
+        return max(self._tokens / self._passes, 1.0)  # plain decoding is always on offer
+
+    def observe(self, tokens: float, plain_passes: float) -> None:
+        """A round gave each request this many tokens, in the time of this many plain passes."""
+        self._tokens = self._tokens * _MEMORY + tokens
+        self._passes = self._passes * _MEMORY + plain_passes
+
+
+class Prices:
+    """The prices in one round, whose pass already has a row for each request, and `other_rows`."""
+
+    def __init__(
+        self, costs: PassCosts, throughput: Throughput, requests: int, other_rows: int, context: int
+    ) -> None:
+        self._costs, self._requests, self._context = costs, requests, context
+        self._rate = throughput.speedup * requests / costs.seconds(requests, context, requests)
+        self._rows = requests + other_rows
+        self._row_prices: dict[int, float] = {}
+
+    def of_row(self, index: int) -> float:
+        """The price of one more row, after `index` others that are not yet taken."""
+        rows = self._rows + index
+        if rows not in self._row_prices:
+            seconds = self._costs.seconds
+            extra = seconds(rows + 1, self._context, self._requests) - seconds(
+                rows, self._context, self._requests
+            )
+            self._row_prices[rows] = self._rate * extra
+        return self._row_prices[rows]
+
+    def of_drafting(self, drafter: Drafter, rows: int) -> float:
+        return self._rate * drafter.cost(rows, self._context)
+
+    def take(self, rows: int) -> None:
+        self._rows += rows
+
+    def best_cut(self, descending_chances: Iterable[float]) -> tuple[int, float]:
+        """How many of these nodes pay for their rows, and the tokens that they gain in all."""
+        count, gain = 0, 0.0
+        for chance in descending_chances:
+            profit = chance - self.of_row(count)
+            if profit <= 0:
+                break
+            count, gain = count + 1, gain + profit
+        return count, gain

@@ -1,0 +1,119 @@
+"""What the decode loop needs of models, drafters and tokenizers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from foredraft.decoding.request import Request
+    from foredraft.decoding.tree import Guess, Node, Tree
+
+MAX_PASS_ROWS = 512
+
+
+class Cached(Protocol):
+    """A target's handle on one sequence."""
+
+    @property
+    def length(self) -> int:
+        """How many committed tokens it holds."""
+
+
+Handle = TypeVar("Handle", bound=Cached)
+
+
+@dataclass(frozen=True, slots=True)
+class Rows(Generic[Handle]):
+    """Tokens to append to a sequence's uncommitted rows."""
+
+    sequence: Handle
+    tokens: Sequence[int]
+    parents: Sequence[int]  # among all its uncommitted rows; -1 is the last committed token
+    wanted: Sequence[int]  # which of `tokens` need logits
+
+    @classmethod
+    def chain(cls, sequence: Handle, tokens: Sequence[int], wanted: Sequence[int] = ()) -> "Rows[Handle]":
+        return cls(sequence, tokens, range(-1, len(tokens) - 1), wanted)
+
+
+class Scores(Protocol):
+    """The logits of a pass's wanted rows, numbered through the batch. Valid until the next pass."""
+
+    def top(self, rows: Sequence[int], k: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Ids and logits, each [rows, k], largest first. Ties go to the lowest id."""
+
+    def logits(self, row: int) -> NDArray[np.float32]:
+        """An array that the caller may change."""
+
+
+class Target(Protocol[Handle]):
+    """A model with its KV cache. A draft model is one too."""
+
+    vocab_size: int
+    context_length: int
+    scores_trees: bool
+
+    def open(self, tokens: Sequence[int]) -> Handle:
+        """A sequence that starts with as much of `tokens` as the prefix cache holds."""
+
+    def reserve(self, sequence: Handle, slots: int) -> bool:
+        """Makes room for this many rows in all, or says that the cache is full."""
+
+    def extend(self, batch: Sequence[Rows[Handle]]) -> Scores:
+        """One pass, over at most MAX_PASS_ROWS rows."""
+
+    def keep(self, sequence: Handle, path: Sequence[int]) -> None:
+        """Commits these uncommitted rows, each the child of the one before, and drops the rest."""
+
+    def release(self, sequence: Handle) -> None:
+        """Gives the sequence's committed tokens to the prefix cache."""
+
+    def clear_cache(self) -> None: ...
+
+
+Frontier = Sequence[tuple["Tree", Sequence["Node"]]]
+
+
+class Drafter(Protocol):
+    """A way of guessing. Subclass it and write `name` and `propose`; the rest is optional.
+
+    Nothing a drafter does can change a reply, only how soon it comes.
+    """
+
+    name: str
+    block_sizes: tuple[int, int] | None = None  # the least and greatest block for the tiers policy
+
+    def propose(self, frontier: Frontier) -> Sequence["Guess | None"]:
+        """A guess at what follows each node, in order. None means no opinion."""
+
+    def serves(self, request: "Request") -> bool:
+        return True
+
+    def cost(self, rows: int, context: int) -> float:
+        """Seconds that `propose` takes for this many nodes. Zero marks a lookup, which is asked freely."""
+        return 0.0
+
+    def read_prompt(self, request: "Request") -> None:
+        """A chance to prepare before the first token. It is skipped when drafting seems not to pay."""
+        return None
+
+    def commit(self, tree: "Tree", path: Sequence["Node"]) -> None:
+        """The round is over; `path` holds the nodes whose rows the target kept, root first."""
+        return None
+
+    def release(self, request: "Request") -> None:
+        """Drops whatever is held for the request."""
+        return None
+
+    def clear_cache(self) -> None:
+        return None
+
+
+class Detokenizer(Protocol):
+    def push(self, token: int) -> str:
+        """The whole characters that this token completes."""
+
+    def flush(self) -> str: ...

@@ -1,0 +1,115 @@
+"""What a request returns."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass
+class Stats:
+    """docs/library.md defines each figure."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    bonus: int = 0
+    target_passes: int = 0
+    draft_passes: int = 0
+    drafted_by: Counter[str] = field(default_factory=Counter)
+    accepted_by: Counter[str] = field(default_factory=Counter)
+    rounds_by_depth: Counter[int] = field(default_factory=Counter)  # depth of the tree verified
+    rounds_by_accepted: Counter[int] = field(default_factory=Counter)
+    stops: Counter[str] = field(default_factory=Counter)
+    seconds: dict[str, float] = field(
+        default_factory=lambda: dict.fromkeys(("prompt", "draft", "verify", "sample"), 0.0)
+    )
+    first_token_seconds: float = 0.0
+    decode_seconds: float = 0.0  # from the first token to the last
+    scored_nodes: int = 0
+    top_probability_sum: float = 0.0
+    logit_gap_sum: float = 0.0
+
+    @property
+    def rejected(self) -> int:
+        return self.drafted - self.accepted
+
+    @property
+    def tokens_per_round(self) -> float:
+        return (self.output_tokens - 1) / self.rounds if self.rounds else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return (self.output_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+    @property
+    def acceptance_by_depth(self) -> list[float]:
+        """Of the rounds that drafted to each depth, from 1, the share that accepted a draft there."""
+
+        def reaching(rounds: Counter[int], depth: int) -> int:
+            return sum(count for reached, count in rounds.items() if reached >= depth)
+
+        depths = range(1, max(self.rounds_by_depth, default=0) + 1)
+        return [reaching(self.rounds_by_accepted, d) / reaching(self.rounds_by_depth, d) for d in depths]
+
+    @property
+    def mean_top_probability(self) -> float | None:
+        return self.top_probability_sum / self.scored_nodes if self.scored_nodes else None
+
+    @property
+    def mean_logit_gap(self) -> float | None:
+        return self.logit_gap_sum / self.scored_nodes if self.scored_nodes else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The documented figures, ready for JSON."""
+        names = (
+            "prompt_tokens", "cached_tokens", "output_tokens", "rounds", "drafted", "accepted", "rejected",
+            "bonus", "target_passes", "draft_passes", "tokens_per_round", "tokens_per_second",
+            "acceptance_by_depth", "drafted_by", "accepted_by", "stops", "seconds", "first_token_seconds",
+            "decode_seconds", "mean_top_probability", "mean_logit_gap",
+        )  # fmt: skip
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    logprob: float
+    top: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprobs] | None
+    drafted_by: list[str | None]  # for each token, the drafter credited with it
+    seed: int
+    stats: Stats
+
+    @property
+    def from_draft(self) -> list[bool]:
+        return [name is not None for name in self.drafted_by]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The tokens of one round. The last chunk of a stream also carries the whole reply."""
+
+    token_ids: list[int]
+    pieces: list[str]  # the text that each token released
+    logprobs: list[TokenLogprobs] | None
+    drafted_by: list[str | None]
+    reply: Reply | None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def from_draft(self) -> list[bool]:
+        return [name is not None for name in self.drafted_by]

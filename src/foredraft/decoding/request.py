@@ -1,0 +1,136 @@
+"""One prompt on its way to a reply."""
+
+import secrets
+import time
+from collections import deque
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from foredraft.decoding.draft_sampler import DraftSampler
+from foredraft.decoding.options import Sampling, Speculation, token_ids
+from foredraft.decoding.policies import DepthPolicy
+from foredraft.decoding.protocols import Detokenizer, Drafter, Scores, Target
+from foredraft.decoding.reply import Chunk, FinishReason, Reply, Stats, TokenLogprobs
+from foredraft.decoding.sampler import Sampler
+from foredraft.decoding.stops import StopStrings
+from foredraft.errors import InputError
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        speculation: Speculation,
+        *,
+        target: Target[Any],
+        drafters: Sequence[Drafter],
+        end_tokens: Collection[int],
+        detokenizer: Detokenizer,
+    ) -> None:
+        _check(prompt, sampling, speculation, target)
+        self.tokens = token_ids("the prompt", prompt, target.vocab_size)  # and then the output
+        self.sampling, self.speculation = sampling, speculation
+        self.stats = Stats(prompt_tokens=len(prompt))
+        self.drafters = [
+            drafter for drafter in drafters if speculation.policy != "off" and drafter.serves(self)
+        ]
+        self.depth_policy = DepthPolicy.of(speculation, self.drafters)
+        own_ends = () if sampling.ignore_eos else [t for t in end_tokens if 0 <= t < target.vocab_size]
+        self.end_tokens = frozenset((*own_ends, *sampling.stop_token_ids))
+        self._max_length = min(
+            target.context_length, len(prompt) + (sampling.max_tokens or target.context_length)
+        )
+
+        seed = secrets.randbits(53) if sampling.seed is None else sampling.seed  # JSON keeps 53 bits
+        self.sampler = Sampler(sampling, seed, self.tokens, self.end_tokens, target.vocab_size)
+        self.draft_sampler = DraftSampler(self.sampler, speculation, target.vocab_size)
+        self.verdicts = np.random.default_rng([seed % 2**64, 1])  # rejection sampling's own stream
+
+        self.outbox: deque[Chunk] = deque()
+        self.finish_reason: FinishReason | None = None
+        self.error: BaseException | None = None
+        self.cancelled = False
+        self._detokenizer = detokenizer
+        self._stops = StopStrings(sampling.stop)
+        self._pieces: list[str] = []
+        self._drafted_by: list[str | None] = []
+        self._logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
+        self._published = 0
+        self.started = time.perf_counter()
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.stats.prompt_tokens :]
+
+    @property
+    def tokens_left(self) -> int:
+        return self._max_length - len(self.tokens)
+
+    @property
+    def over(self) -> bool:
+        return self.cancelled or self.finish_reason is not None or self.error is not None
+
+    def commit(self, token: int, scores: Scores, row: int, drafted_by: str | None) -> None:
+        """Appends a token. Plain and speculative decoding make exactly the same calls to this."""
+        if self._logprobs is not None:
+            self._logprobs.append(self.sampler.logprobs(scores, row, token))
+        self.tokens.append(token)
+        self.sampler.advance(token)
+        self._drafted_by.append(drafted_by)
+        self.stats.output_tokens += 1
+
+        ends = token in self.end_tokens
+        piece = "" if ends else self._stops.push(self._detokenizer.push(token))
+        stop_check = self.sampling.stop_check
+        if ends or self._stops.found or (stop_check is not None and stop_check(self.output)):
+            self.finish_reason = "stop"
+        elif self.tokens_left == 0:
+            self.finish_reason = "length"
+        if self.finish_reason and not self._stops.found:
+            piece += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+        self._pieces.append(piece)
+
+    def publish(self) -> None:
+        """Puts the tokens committed since the last call in the outbox."""
+        stats, fresh = self.stats, slice(self._published, None)
+        elapsed = time.perf_counter() - self.started
+        if not self._published:
+            stats.first_token_seconds = elapsed
+        stats.decode_seconds = elapsed - stats.first_token_seconds
+        reply = None
+        if self.finish_reason:
+            text = "".join(self._pieces)
+            reply = Reply(
+                text,
+                self.output,
+                self.finish_reason,
+                self._logprobs,
+                self._drafted_by,
+                self.sampler.seed,
+                stats,
+            )
+        tokens = self.tokens[stats.prompt_tokens + self._published :]
+        logprobs = None if self._logprobs is None else self._logprobs[fresh]
+        self._published = stats.output_tokens
+        self.outbox.append(Chunk(tokens, self._pieces[fresh], logprobs, self._drafted_by[fresh], reply))
+
+
+def _check(prompt: Sequence[int], sampling: Sampling, speculation: Speculation, target: Target[Any]) -> None:
+    if not isinstance(sampling, Sampling) or not isinstance(speculation, Speculation):
+        raise InputError("a prompt's options are a Sampling, then a Speculation")
+    if len(prompt) == 0:
+        raise InputError("the prompt is empty; give some text, messages or token ids")
+    if len(prompt) >= target.context_length:
+        raise InputError(
+            f"the prompt has {len(prompt)} tokens, which leaves no room for a reply in a context of "
+            f"{target.context_length}; shorten it"
+        )
+    token_ids("stop_token_ids", sampling.stop_token_ids, target.vocab_size)
+    token_ids("logit_bias", sampling.logit_bias, target.vocab_size)
+    if sampling.json_schema is not None or sampling.regex is not None:
+        raise InputError("json_schema and regex are not implemented; leave them unset")
+    if speculation.acceptance == "hot":
+        raise InputError('acceptance="hot" needs a draft head, which is not implemented; use "exact"')

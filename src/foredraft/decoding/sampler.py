@@ -1,0 +1,145 @@
+"""Chooses a token from a row of logits. It knows nothing of drafts."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.decoding.noise import NOISE_SPAN, gumbel
+from foredraft.decoding.options import Sampling
+from foredraft.decoding.protocols import Scores
+from foredraft.decoding.reply import TokenLogprobs
+from foredraft.errors import InputError
+
+Ids = NDArray[np.int64]
+Logits = NDArray[np.float32]
+Reals = NDArray[np.float64]
+
+
+class Sampler:
+    def __init__(
+        self,
+        options: Sampling,
+        seed: int,
+        prompt: Sequence[int],
+        end_tokens: Collection[int],
+        vocab_size: int,
+    ) -> None:
+        self.options = options
+        self.seed = seed
+        self.position = 0  # of the next token, in the output
+        self._end_tokens = list(end_tokens)
+        self._reshapes = bool(
+            options.logit_bias
+            or options.presence_penalty
+            or options.frequency_penalty
+            or options.repetition_penalty != 1
+        )
+        if self._reshapes:
+            self._bias = np.zeros(vocab_size, np.float32)
+            self._bias[list(options.logit_bias)] = list(options.logit_bias.values())
+            self._counts = np.zeros(vocab_size, np.float32)  # in the output
+            self._in_prompt = np.zeros(vocab_size, np.bool_)
+            self._in_prompt[list(prompt)] = True
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether `adjust` can change the next token's logits."""
+        return self._reshapes or self.position < self.options.min_tokens
+
+    def advance(self, token: int) -> None:
+        self.position += 1
+        if self._reshapes:
+            self._counts[token] += 1
+
+    def choose(self, scores: Scores, row: int) -> int:
+        if self.options.temperature == 0 and not self.adjusts:
+            ids, logits = scores.top([row], 1)
+            _require_usable(logits[0, 0])
+            return int(ids[0, 0])
+        ids, scaled = self._survivors(scores, row)
+        return int(ids[np.argmax(scaled + gumbel(self.seed, self.position, ids))])
+
+    def distribution(self, scores: Scores, row: int) -> tuple[Ids, Reals]:
+        """What `choose` draws from."""
+        ids, scaled = self._survivors(scores, row)
+        return ids, softmax(scaled)
+
+    def logprobs(self, scores: Scores, row: int, token: int) -> TokenLogprobs:
+        logits = scores.logits(row)
+        peak = logits.max()
+        total = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+        top = scores.top([row], self.options.logprobs)[0][0].tolist() if self.options.logprobs else []
+        return TokenLogprobs(
+            float(logits[token]) - total, {other: float(logits[other]) - total for other in top}
+        )
+
+    def adjust(self, logits: Logits, ids: Ids | None = None, ahead: Sequence[int] = ()) -> Logits:
+        """Applies bias, penalties and `min_tokens` to a whole row, or to the logits of `ids`.
+
+        With `ids`, `ahead` are tokens to count as if they had been committed.
+        """
+        options = self.options
+        if self._reshapes:
+            chosen = slice(None) if ids is None else ids
+            counts = self._counts[chosen] + sum(ids == token for token in ahead)
+            logits = logits + self._bias[chosen]
+            repeated = np.flatnonzero(self._in_prompt[chosen] | (counts > 0))
+            values, counts = logits[repeated], counts[repeated]
+            values = np.where(
+                values > 0, values / options.repetition_penalty, values * options.repetition_penalty
+            )
+            logits[repeated] = (
+                values - options.frequency_penalty * counts - options.presence_penalty * (counts > 0)
+            )
+        if self.position + len(ahead) < options.min_tokens:
+            logits[self._end_tokens if ids is None else np.isin(ids, self._end_tokens)] = -np.inf
+        return logits
+
+    def _survivors(self, scores: Scores, row: int) -> tuple[Ids, Reals]:
+        logits = self.adjust(scores.logits(row))
+        _require_usable(logits.max())
+        options = self.options
+        return survivors(logits, options.temperature, options.top_k, options.top_p, options.min_p)
+
+
+def survivors(
+    logits: Logits, temperature: float, top_k: int | None, top_p: float, min_p: float
+) -> tuple[Ids, Reals]:
+    """The places in `logits` that pass the filters, in order, and (logit - max) / temperature for each."""
+    if temperature == 0:
+        return np.argmax(logits, keepdims=True), np.zeros(1)
+    peak = float(logits.max())
+    places = np.flatnonzero(logits >= peak - NOISE_SPAN * temperature)
+    scaled = (logits[places].astype(np.float64) - peak) / temperature
+    if top_k is not None and top_k > 0:
+        places, scaled = _largest(places, scaled, top_k)
+    if top_p < 1:
+        mass = np.cumsum(softmax(np.sort(scaled)[::-1]))
+        places, scaled = _largest(places, scaled, int(np.searchsorted(mass, top_p)) + 1)
+    if min_p > 0:
+        likely = scaled >= np.log(min_p)
+        places, scaled = places[likely], scaled[likely]
+    return places, scaled
+
+
+def softmax(scaled: Reals) -> Reals:
+    weights: Reals = np.exp(scaled - scaled.max())
+    weights /= weights.sum()
+    return weights
+
+
+def _largest(places: Ids, scaled: Reals, count: int) -> tuple[Ids, Reals]:
+    if count >= len(places):
+        return places, scaled
+    edge = np.partition(scaled, -count)[-count]
+    kept = scaled > edge
+    kept[np.flatnonzero(scaled == edge)[: count - int(kept.sum())]] = True  # ties go to the lowest id
+    return places[kept], scaled[kept]
+
+
+def _require_usable(best: np.float32) -> None:
+    if best == -np.inf:
+        raise InputError("logit_bias and min_tokens forbid every token; allow at least one")
+    if not np.isfinite(best):
+        raise InputError("the model's logits are not finite; the checkpoint is damaged")

@@ -1,0 +1,59 @@
+"""Verification: decides which drafts stand, by choosing tokens from rows already computed."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from foredraft.decoding.protocols import Scores
+from foredraft.decoding.sampler import Ids, Reals
+from foredraft.decoding.tree import Node, Tree, verified_children
+
+
+def walk(tree: Tree, scores: Scores, first_row: int) -> list[Node]:
+    """Commits a token at each node from the root down, and returns the nodes visited.
+
+    Under exact acceptance each token is the sampler's own choice from the row that plain decoding
+    would have computed, so drafts decide only how many rows were ready.
+    """
+    request, node, path = tree.request, tree.root, []
+    while True:
+        assert node.row is not None
+        row = first_row + node.row
+        path.append(node)
+        drafts = verified_children(node)
+        if drafts and request.speculation.acceptance == "rejection":
+            (draft,) = drafts
+            guess = node.guesses[draft.drafter()]
+            q = guess.drawn_from if guess and guess.drawn_from else {draft.token: 1.0}
+            token = accept_or_replace(
+                draft.token, q, *request.sampler.distribution(scores, row), request.verdicts
+            )
+        else:
+            token = request.sampler.choose(scores, row)
+        child = next((draft for draft in drafts if draft.token == token), None)
+        request.commit(token, scores, row, child.drafter() if child else None)
+        if child is None or request.finish_reason:
+            return path
+        node = child
+
+
+def accept_or_replace(
+    draft: int, q: Mapping[int, float], ids: Ids, p: Reals, random: np.random.Generator
+) -> int:
+    """The textbook rule for a draft drawn from q, where the target gives `ids` (ascending) probabilities p.
+
+    A token x is drafted and accepted with probability min(p, q), and the replacement supplies the
+    missing max(p - q, 0), so x comes out with probability p. That needs `random` to be independent
+    of the draw.
+    """
+    proposed, mass = np.fromiter(q, np.int64), np.fromiter(q.values(), np.float64)
+    if random.random() * q[draft] < p[ids == draft].sum():
+        return draft
+    places = np.minimum(np.searchsorted(ids, proposed), len(ids) - 1)
+    shared = ids[places] == proposed
+    residual = p.copy()
+    residual[places[shared]] -= mass[shared]
+    residual = np.maximum(residual, 0)
+    if not residual.any():  # p and q differ only by rounding
+        residual = p
+    return int(random.choice(ids, p=residual / residual.sum()))

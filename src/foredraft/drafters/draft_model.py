@@ -1,0 +1,125 @@
+"""Guesses with a smaller model that shares the target's tokenizer."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from foredraft.decoding.costs import PassCosts
+from foredraft.decoding.protocols import Drafter, Frontier, Rows, Target
+from foredraft.decoding.request import Request
+from foredraft.decoding.tree import Guess, Node, Tree
+
+_BACKLOG_ROWS = 6  # unread tokens that may ride along with a request's first pass of a round
+_READING_ROWS = 128
+
+
+@dataclass
+class _Draft:
+    """One request's sequence. Its uncommitted rows are unread tokens, the root, then drafted nodes."""
+
+    sequence: Any
+    rows: dict[Node, int] = field(default_factory=dict)
+    pending: int = 0
+
+
+class ModelDrafter(Drafter):
+    name = "model"
+
+    def __init__(self, model: Target[Any], costs: PassCosts) -> None:
+        self.model = model
+        self.costs = costs
+        self._drafts: dict[Request, _Draft] = {}
+
+    def cost(self, rows: int, context: int) -> float:
+        return self.costs.seconds(rows, context)
+
+    def read_prompt(self, request: Request) -> None:
+        self._catch_up(request)
+
+    def propose(self, frontier: Frontier) -> list[Guess | None]:
+        batch: list[Rows[Any]] = []
+        scored: list[tuple[Request, list[Node]]] = []
+        for tree, nodes in frontier:
+            fitting = [
+                node for node in nodes if len(tree.request.tokens) + node.depth <= self.model.context_length
+            ]
+            if fitting and (rows := self._rows_for(tree.request, fitting)):
+                batch.append(rows)
+                scored.append((tree.request, fitting))
+
+        guesses: dict[Node, Guess | None] = {}
+        if batch:
+            start, row = time.perf_counter(), 0
+            scores = self.model.extend(batch)
+            for request, nodes in scored:
+                sampler = request.draft_sampler
+                ids, logits = scores.top(range(row, row + len(nodes)), sampler.candidates)
+                guesses |= {node: sampler.guess(node, ids[i], logits[i]) for i, node in enumerate(nodes)}
+                row += len(nodes)
+                request.stats.draft_passes += 1
+            count, context = (
+                sum(len(rows.tokens) for rows in batch),
+                sum(rows.sequence.length for rows in batch),
+            )
+            self.costs.observe(count, context, len(batch), time.perf_counter() - start)
+        return [guesses.get(node) for _, nodes in frontier for node in nodes]
+
+    def commit(self, tree: Tree, path: Sequence[Node]) -> None:
+        draft = self._drafts.get(tree.request)
+        if draft and draft.rows:
+            kept = [draft.rows[node] for node in path if node in draft.rows]
+            self.model.keep(draft.sequence, [*range(kept[0]), *kept])
+            draft.rows, draft.pending = {}, 0
+
+    def release(self, request: Request) -> None:
+        if draft := self._drafts.pop(request, None):
+            self.model.release(draft.sequence)
+
+    def clear_cache(self) -> None:
+        self.model.clear_cache()
+
+    def _catch_up(self, request: Request) -> _Draft | None:
+        """Reads all but the last few committed tokens. None if they do not fit."""
+        length = len(request.tokens)
+        if length > self.model.context_length:
+            return None
+        if request not in self._drafts:
+            self._drafts[request] = _Draft(self.model.open(self._known(request.tokens[:-1])))
+        draft = self._drafts[request]
+        if not self.model.reserve(draft.sequence, length):
+            return None
+        while length - 1 - (read := draft.sequence.length) > _BACKLOG_ROWS:
+            tokens = self._known(request.tokens[read : min(read + _READING_ROWS, length - 1)])
+            self.model.extend([Rows.chain(draft.sequence, tokens)])
+            self.model.keep(draft.sequence, range(len(tokens)))
+        return draft
+
+    def _rows_for(self, request: Request, nodes: Sequence[Node]) -> Rows[Any] | None:
+        """Rows for the nodes, after any of their ancestors that only other drafters have seen."""
+        draft = self._drafts.get(request)
+        if not (draft and draft.rows) and not (draft := self._catch_up(request)):
+            return None
+        tokens = [] if draft.rows else request.tokens[draft.sequence.length : -1]
+        parents = list(range(-1, len(tokens) - 1))
+        rows = dict(draft.rows)
+
+        def place(node: Node) -> int:
+            parents.append(
+                (rows[node.parent] if node.parent in rows else place(node.parent))
+                if node.parent
+                else len(tokens) - 1
+            )
+            rows[node] = draft.pending + len(tokens)
+            tokens.append(node.token)
+            return rows[node]
+
+        wanted = [place(node) - draft.pending for node in nodes]
+        if not self.model.reserve(draft.sequence, draft.sequence.length + draft.pending + len(tokens)):
+            return None
+        draft.rows, draft.pending = rows, draft.pending + len(tokens)
+        return Rows(draft.sequence, self._known(tokens), parents, wanted)
+
+    def _known(self, tokens: Sequence[int]) -> list[int]:
+        """Replaces ids from the target's padding, which this model may lack."""
+        return [token if token < self.model.vocab_size else 0 for token in tokens]

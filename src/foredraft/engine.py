@@ -1,0 +1,250 @@
+"""The public face: loads the parts, and drives the decode loop for callers."""
+
+import os
+import threading
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from foredraft.backends.native.hardware import cpu_name, open_processor
+from foredraft.backends.native.target import WEIGHT_FORMATS, NativeTarget
+from foredraft.checkpoints.chat_template import Message
+from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.detokenizer import IncrementalDetokenizer
+from foredraft.checkpoints.tokenizer import Tokenizer, require_unicode
+from foredraft.decoding.core import Core
+from foredraft.decoding.costs import PassCosts
+from foredraft.decoding.options import Sampling, Speculation, token_ids
+from foredraft.decoding.protocols import Drafter, Target
+from foredraft.decoding.reply import Chunk, Reply
+from foredraft.decoding.request import Request
+from foredraft.drafters.draft_model import ModelDrafter
+from foredraft.drafters.ngram import NgramDrafter
+from foredraft.drafters.prediction import PredictionDrafter
+from foredraft.errors import InputError
+from foredraft.models.llama_config import read_llama_config
+
+Prompt = str | Sequence[int] | Sequence[Message]
+ModelName = str | os.PathLike[str]
+
+MAX_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an engine runs, and on what."""
+
+    model: str
+    draft: str | None
+    backend: str
+    weights: str
+    cpu: str
+    isa: str
+    threads: int
+
+
+class Engine:
+    """Make one with `Engine.load`. Threads may share it; their requests are batched together."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, target: Target[Any], drafter: Drafter | None, setup: Setup
+    ) -> None:
+        self.setup = setup
+        self.target = target
+        self.tokenizer: Tokenizer = checkpoint.tokenizer
+        self.end_tokens: Collection[int] = checkpoint.end_tokens
+        self.generation_config: Mapping[str, Any] = checkpoint.generation_config
+        self.drafters: list[Drafter] = [PredictionDrafter(self.tokenizer.encode), NgramDrafter()]
+        if drafter:
+            if drafter.name in (other.name for other in self.drafters):
+                raise InputError(f"the drafter's name {drafter.name!r} is taken; choose another")
+            self.drafters.append(drafter)
+        self.core = Core(target, self.drafters, PassCosts.measure(target), MAX_BATCH)
+        self._lock, self._turnstile = threading.Lock(), threading.Lock()
+        self._stepping = threading.local()
+
+    @classmethod
+    def load(
+        cls,
+        model: ModelName,
+        draft: ModelName | Drafter | None = None,
+        backend: str = "auto",
+        weights: str = "q8",
+        threads: int | None = None,
+        *,
+        draft_weights: str | None = None,
+        cache_tokens: int | None = None,
+        progress: Callable[[str], None] = lambda stage: None,
+    ) -> "Engine":
+        """docs/library.md describes the arguments."""
+        if backend not in ("auto", "native"):
+            raise InputError(f'backend {backend!r} is not implemented; use "native"')
+        for name, value in (("weights", weights), ("draft_weights", draft_weights or "q8")):
+            if value not in tuple(WEIGHT_FORMATS):
+                raise InputError(f"{name} must be one of {', '.join(WEIGHT_FORMATS)}, not {value!r}")
+        if cache_tokens is not None and (type(cache_tokens) is not int or cache_tokens < 2):
+            raise InputError(f"cache_tokens must be a whole number from 2 up, not {cache_tokens!r}")
+        processor = open_processor(threads)
+
+        checkpoints = [Checkpoint(model)]
+        drafter = None
+        if isinstance(draft, str | os.PathLike):
+            checkpoints.append(Checkpoint(draft))
+        else:
+            drafter = draft
+        configs = [read_llama_config(checkpoint.config, checkpoint.name) for checkpoint in checkpoints]
+        main, *others = checkpoints
+        for other in others:
+            if difference := main.tokenizer.first_difference(other.tokenizer):
+                raise InputError(
+                    f"{other.name} has another tokenizer than {main.name} ({difference}); "
+                    "draft with a model of the same family, or with n-grams alone"
+                )
+        files = [checkpoint.open_weights() for checkpoint in checkpoints]
+
+        progress(f"Loading {main.name}")
+        target = NativeTarget(processor, configs[0], files[0], WEIGHT_FORMATS[weights], cache_tokens)
+        draft_name = drafter.name if drafter else None
+        for other in others:
+            progress(f"Loading {other.name}")
+            formats = WEIGHT_FORMATS[draft_weights or "q8"]
+            small = NativeTarget(processor, configs[1], files[1], formats, cache_tokens)
+            drafter, draft_name = ModelDrafter(small, PassCosts.measure(small)), other.name
+        setup = Setup(main.name, draft_name, "native", weights, cpu_name(), processor.isa, processor.threads)
+        return cls(main, target, drafter, setup)
+
+    def encode(self, prompt: Prompt, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
+        """The token ids that the model will read for this prompt."""
+        if isinstance(prompt, str):
+            return self.tokenizer.encode_prompt(prompt) if prompt else []
+        items: list[Any] | None = None
+        if isinstance(prompt, Sequence | np.ndarray) and not isinstance(prompt, bytes):
+            items = list(prompt)
+        if items is None:
+            raise InputError(f"a prompt is a string, chat messages or token ids, not {type(prompt).__name__}")
+        if items and all(isinstance(item, Mapping) for item in items):
+            return self.tokenizer.encode_chat(items, chat_template_kwargs or {})
+        return token_ids("the prompt", items, self.target.vocab_size)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        speculation: Speculation | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Reply:
+        return self.generate_batch(
+            [prompt], [sampling or Sampling()], speculation, chat_template_kwargs=chat_template_kwargs
+        )[0]
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        speculation: Speculation | Sequence[Speculation] | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Reply]:
+        if isinstance(prompts, str):
+            raise InputError("generate_batch takes a list of prompts; for one, use generate")
+        prompts = list(prompts)
+        options = zip(_one_each(sampling, len(prompts)), _one_each(speculation, len(prompts)), strict=True)
+        requests = [
+            self._request(prompt, *pair, chat_template_kwargs)
+            for prompt, pair in zip(prompts, options, strict=True)
+        ]
+        replies = {request: chunk.reply for request, chunk in self._run(requests) if chunk.reply}
+        return [replies[request] for request in requests]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        speculation: Speculation | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[Chunk, None, None]:
+        """The first token, then a chunk for each round. Closing or dropping the stream cancels it."""
+        request = self._request(prompt, sampling, speculation, chat_template_kwargs)
+        return (chunk for _, chunk in self._run([request]))
+
+    def clear_cache(self) -> None:
+        """Forgets the prefixes of finished requests."""
+        with self._lock:
+            self.core.scheduler.sweep()
+            for holder in (self.target, *self.drafters):
+                holder.clear_cache()
+
+    def _request(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None,
+        speculation: Speculation | None,
+        chat_template_kwargs: Mapping[str, Any] | None,
+    ) -> Request:
+        ids = self.encode(prompt, chat_template_kwargs)
+        speculation = speculation or Speculation()
+        # A reply to messages starts afresh; any other continues the prompt's text, leading space and all.
+        is_chat = bool(ids) and isinstance(prompt[0], Mapping)
+        request = Request(
+            ids,
+            sampling or Sampling(),
+            speculation,
+            target=self.target,
+            drafters=self.drafters,
+            end_tokens=self.end_tokens,
+            detokenizer=IncrementalDetokenizer(self.tokenizer, () if is_chat else ids),
+        )
+        require_unicode(speculation.prediction or "")
+        return request
+
+    def _run(self, requests: Sequence[Request]) -> Generator[tuple[Request, Chunk], None, None]:
+        if vars(self._stepping).get("now"):
+            raise InputError("a stop_check or a drafter may not call the engine that is running it")
+        unfinished = list(requests)
+        try:
+            for request in requests:
+                self.core.add(request)
+            while unfinished:
+                self._step_for(unfinished)
+                for request in [request for request in unfinished if request.outbox or request.error]:
+                    while request.outbox:
+                        chunk = request.outbox.popleft()
+                        if chunk.reply:
+                            unfinished.remove(request)
+                        yield request, chunk
+                    if request.error and request in unfinished:
+                        raise request.error
+        finally:
+            for request in unfinished:
+                self.core.cancel(request)
+            # Never wait here: the garbage collector may close a stream in the middle of a step.
+            if unfinished and self._lock.acquire(blocking=False):
+                try:
+                    self.core.scheduler.sweep()
+                finally:
+                    self._lock.release()
+
+    def _step_for(self, requests: Sequence[Request]) -> None:
+        with self._turnstile, self._lock:  # a thread that is already waiting goes first
+            pass
+        with self._lock:
+            if not any(request.outbox or request.error for request in requests):
+                try:
+                    self._stepping.now = True
+                    self.core.step()
+                finally:
+                    self._stepping.now = False
+
+
+def _one_each(options: Any, count: int) -> Sequence[Any]:
+    if not isinstance(options, Sequence):
+        return [options] * count
+    if len(options) != count:
+        raise InputError(
+            f"there are {count} prompts but {len(options)} sets of options; give one, or one each"
+        )
+    return options

@@ -1,0 +1,66 @@
+"""The Llama-style decoder, which is also Mistral, Qwen2, Qwen3 and SmolLM2."""
+
+from typing import Generic
+
+from foredraft.checkpoints.weights import Weights
+from foredraft.models.llama_config import LlamaConfig
+from foredraft.models.ops import Attention, Linear, Ops, Value
+
+
+class DecoderLayer(Generic[Value]):
+    def __init__(self, config: LlamaConfig, ops: Ops[Value], weights: Weights, index: int) -> None:
+        prefix = f"model.layers.{index}"
+        hidden, inner = config.hidden_size, config.intermediate_size
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+
+        def linear(module: str, inputs: int, bias: bool, **outputs: int) -> Linear[Value]:
+            widths = {f"{prefix}.{module}.{name}": width for name, width in outputs.items()}
+            return ops.linear(
+                [weights.take(f"{name}.weight", width, inputs) for name, width in widths.items()],
+                [weights.take(f"{name}.bias", width) for name, width in widths.items() if bias],
+            )
+
+        norm_widths = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+        if config.qk_norm:
+            norm_widths |= {"self_attn.q_norm": config.head_dim, "self_attn.k_norm": config.head_dim}
+        self._attention_norm, self._mlp_norm, *self._head_norms = (
+            ops.rms_norm(weights.take(f"{prefix}.{name}.weight", width), config.epsilon)
+            for name, width in norm_widths.items()
+        )
+        self._qkv = linear("self_attn", hidden, config.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys)
+        self._output = linear("self_attn", queries, config.output_bias, o_proj=hidden)
+        self._gate_up = linear("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner)
+        self._down = linear("mlp", inner, config.mlp_bias, down_proj=hidden)
+        self._ops, self._index = ops, index
+        self._qkv_widths, self._mlp_widths = (queries, keys, keys), (inner, inner)
+
+    def __call__(self, x: Value, attention: Attention[Value]) -> Value:
+        queries, keys, values = self._ops.split(self._qkv(self._attention_norm(x)), self._qkv_widths)
+        if self._head_norms:
+            query_norm, key_norm = self._head_norms
+            queries, keys = query_norm(queries), key_norm(keys)
+        x = self._output(attention(self._index, queries, keys, values), residual=x)
+        gate, up = self._ops.split(self._gate_up(self._mlp_norm(x)), self._mlp_widths)
+        return self._down(self._ops.swiglu(gate, up), residual=x)
+
+
+class Llama(Generic[Value]):
+    def __init__(self, config: LlamaConfig, ops: Ops[Value], weights: Weights) -> None:
+        shape = (config.vocab_size, config.hidden_size)
+        self.embedding = weights.take("model.embed_tokens.weight", *shape)
+        # A stored output layer wins even over a config that ties it, as it does in transformers.
+        tied = config.tied_embeddings and "lm_head.weight" not in weights
+        head = self.embedding if tied else weights.take("lm_head.weight", *shape)
+        self._head = ops.linear([head], sensitive=True)
+        self._layers = [DecoderLayer(config, ops, weights, index) for index in range(config.layers)]
+        self._norm = ops.rms_norm(weights.take("model.norm.weight", config.hidden_size), config.epsilon)
+        weights.refuse_unused(harmless_suffixes=("rotary_emb.inv_freq",))
+
+    def hidden(self, embeddings: Value, attention: Attention[Value]) -> Value:
+        x = embeddings
+        for layer in self._layers:
+            x = layer(x, attention)
+        return x
+
+    def logits(self, hidden: Value) -> Value:
+        return self._head(self._norm(hidden))

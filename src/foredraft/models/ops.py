@@ -1,0 +1,32 @@
+"""The operations that models are written against. A back end chooses what a value is."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+from foredraft.checkpoints.weights import Tensor
+
+Value = TypeVar("Value")  # rows of activations
+
+# (layer, queries, keys, values) -> attended values. It applies RoPE and owns any cache.
+Attention = Callable[[int, Value, Value, Value], Value]
+
+
+class Linear(Protocol[Value]):
+    def __call__(self, x: Value, residual: Value | None = None) -> Value: ...
+
+
+class Ops(Protocol[Value]):
+    def linear(
+        self, weights: Sequence[Tensor], biases: Sequence[Tensor] = (), *, sensitive: bool = False
+    ) -> Linear[Value]:
+        """One layer whose outputs are those of `weights`, side by side.
+
+        A `sensitive` layer suffers most from rounding, so a coarse format should spare it.
+        """
+
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Value], Value]:
+        """Normalises each run of as many columns as `weight` has."""
+
+    def split(self, x: Value, widths: Sequence[int]) -> Sequence[Value]: ...
+
+    def swiglu(self, gate: Value, up: Value) -> Value: ...

@@ -1,0 +1,74 @@
+"""Rotary position frequencies, from the old or the new config keys."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.errors import InputError
+from foredraft.models.settings import Settings
+
+Floats = NDArray[np.floating]
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians a position, for each pair of a head's dimensions
+    amplitude: float = 1.0
+
+
+def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
+    old, new = config.get("rope_scaling", {}), config.get("rope_parameters", {})
+    if not isinstance(old, dict) or not isinstance(new, dict):
+        raise InputError(f"{config.source}: rope_scaling and rope_parameters must be objects")
+    stale_theta = config.get("rope_theta", 10000.0)
+    rope = Settings({**new, **old}, f"{config.source}, RoPE")
+    theta = rope.positive("rope_theta", new.get("rope_theta", stale_theta))
+    rope.expect("partial_rotary_factor", 1)
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    original = "original_max_position_embeddings"
+    trained_length = rope.count(original, config.get(original, context_length))
+
+    frequencies: Floats = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    amplitude = 1.0
+    if kind == "linear":
+        frequencies = frequencies / rope.positive("factor")
+    elif kind == "llama3":
+        frequencies = _llama3(rope, frequencies, trained_length)
+    elif kind == "yarn":
+        frequencies, amplitude = _yarn(rope, frequencies, theta, trained_length)
+    elif kind != "default":
+        raise InputError(f"{rope.source}: rope_type {kind!r} is not implemented; linear, llama3 and yarn are")
+    for key in sorted(rope.unread):
+        rope.expect(key)
+    if not np.isfinite(frequencies).all():
+        raise InputError(f"{rope.source}: these settings give no usable frequencies")
+    return Rope(tuple(frequencies.tolist()), amplitude)
+
+
+def _blend(frequencies: Floats, factor: float, kept: Floats) -> Floats:
+    """Slows each frequency by `factor`, less so as `kept` goes from 0 to 1."""
+    kept = np.clip(kept, 0, 1)
+    return frequencies * (kept + (1 - kept) / factor)
+
+
+def _llama3(rope: Settings, frequencies: Floats, trained_length: int) -> Floats:
+    low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+    turns = trained_length * frequencies / math.tau
+    return _blend(frequencies, rope.positive("factor"), (turns - low) / max(high - low, 1e-9))
+
+
+def _yarn(rope: Settings, frequencies: Floats, theta: float, trained_length: int) -> tuple[Floats, float]:
+    factor, pairs = rope.positive("factor"), len(frequencies)
+
+    def pair_making(turns: float) -> float:
+        return pairs * math.log(trained_length / (turns * math.tau)) / max(math.log(theta), 1e-9)
+
+    first, last = pair_making(rope.positive("beta_fast", 32)), pair_making(rope.positive("beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    kept = 1 - (np.arange(pairs) - first) / max(last - first, 1e-3)
+    amplitude = rope.positive("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return _blend(frequencies, factor, kept), amplitude
