@@ -175,8 +175,9 @@ class Engine:
         """Forgets the prefixes of finished requests."""
         with self._lock:
             self.core.scheduler.sweep()
-            for holder in (self.target, *self.drafters):
-                holder.clear_cache()
+            self.target.clear_cache()
+            for drafter in self.drafters:
+                drafter.clear_cache()
 
     def _request(
         self,

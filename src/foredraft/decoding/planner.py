@@ -41,7 +41,8 @@ class Planner:
         trees = [self._plant(request, MAX_TREE_ROWS // len(requests)) for request in requests]
         context = sum(len(request.tokens) for request in requests)
         prices = Prices(self.costs, self._throughput[len(trees)], len(trees), other_rows, context)
-        by_value, by_level = [], []
+        by_value: list[Tree] = []
+        by_level: list[Tree] = []
         for tree in trees:
             speculation = tree.request.speculation
             if tree.request.drafters:
@@ -76,7 +77,7 @@ class Planner:
         return Tree(request, request.depth_policy.depth, width, min(speculation.max_rows, share_of_rows))
 
     def _grow_by_level(self, trees: Sequence[Tree], prices: Prices) -> list[Node]:
-        """Keeps the likeliest nodes of each level. What is drafted is verified, as rejection sampling needs."""
+        """Keeps the likeliest nodes of each level, and never prunes one later."""
         chosen: list[Node] = []
         rows = dict.fromkeys(trees, 1)
         levels = {tree: [tree.root] for tree in trees}

@@ -1,0 +1,3 @@
+from foredraft.cli.main import main
+
+main()

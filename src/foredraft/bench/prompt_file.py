@@ -1,0 +1,91 @@
+"""Reads a file of prompts: JSON Lines, a JSON array, or one prompt a line."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from foredraft.checkpoints.chat_template import Message
+from foredraft.checkpoints.files import read_text
+from foredraft.errors import InputError
+
+BUNDLED = Path(__file__).with_name("prompts.jsonl")
+
+_PROMPT_KEYS = ("turns", "prompt", "messages")
+_LOOKS_LIKE_JSON = re.compile(r"""\s*(\[\s*[{"\]]|\{\s*["'}]|\{\s*\w+\s*:)""")
+_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+
+
+@dataclass(frozen=True)
+class PromptRecord:
+    task: str
+    messages: list[Message]
+    place: str  # where in the file, for errors
+
+
+def read_prompts(path: Path) -> list[PromptRecord]:
+    text = read_text(path)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _LOOKS_LIKE_JSON.match(text):
+        entries = list(_json_entries(text, path))
+    else:
+        lines = enumerate(text.split("\n"), 1)
+        entries = [(f"{path}, line {number}", line.strip()) for number, line in lines if line.strip()]
+    if not entries:
+        raise InputError(f"{path} holds no prompts")
+    return [_record(entry, place) for place, entry in entries]
+
+
+def _json_entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """JSON values one after another, on however many lines each. An array gives its items."""
+    decoder, at, line = json.JSONDecoder(object_pairs_hook=_object), 0, 1
+    while (gap := _BETWEEN_RECORDS.match(text, at)) and gap.end() < len(text):
+        line += gap.group().count("\n")
+        place = f"{path}, line {line}"
+        try:
+            value, at = decoder.raw_decode(text, gap.end())
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+        except RecursionError:
+            raise InputError(f"{place}: nested too deeply to be a prompt") from None
+        except ValueError as error:
+            raise InputError(f"{place}: {error}") from None
+        line += text.count("\n", gap.end(), at)
+        if not isinstance(value, list):
+            yield place, value
+        elif value and all(isinstance(item, dict) and "role" in item for item in value):
+            yield place, {"messages": value}
+        else:
+            yield from ((f"{place}, item {number}", item) for number, item in enumerate(value, 1))
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Keys match in any letter case, and a null counts as absent."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if value is not None and fields.setdefault(key.strip().lower(), value) != value:
+            raise ValueError(f'"{key}" is given twice with different values; keep one')
+    return fields
+
+
+def _record(entry: Any, place: str) -> PromptRecord:
+    fields = {"prompt": entry} if isinstance(entry, str) else entry
+    keys = [key for key in _PROMPT_KEYS if key in fields] if isinstance(fields, dict) else []
+    if len(keys) != 1:
+        raise InputError(f'{place}: expected an object with exactly one of "prompt", "messages" and "turns"')
+    value = fields[keys[0]]
+    if keys == ["turns"] and isinstance(value, list) and value:
+        value = value[0]  # later turns follow replies that the file does not hold
+    messages: list[Message]
+    if isinstance(value, str) and value.strip():
+        messages = [{"role": "user", "content": value}]
+    elif (
+        isinstance(value, list)
+        and value
+        and all(isinstance(m, dict) and isinstance(m.get("role"), str) for m in value)
+    ):
+        messages = [{**message, "role": message["role"].strip().lower()} for message in value]
+    else:
+        raise InputError(f'{place}: "{keys[0]}" must hold text, or messages with a "role" and "content"')
+    return PromptRecord(str(fields.get("task", fields.get("category", "prompts"))).strip(), messages, place)

@@ -1,0 +1,61 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from foredraft.bench import report
+from foredraft.bench.compare import compare
+from foredraft.bench.prompt_file import BUNDLED, read_prompts
+from foredraft.cli.flags import ModelFlags, SamplingFlags, SpeculationFlags
+from foredraft.cli.terminal import notes
+from foredraft.errors import InputError
+
+
+def bench(
+    model: ModelFlags,
+    sampling: SamplingFlags,
+    speculation: SpeculationFlags,
+    file: Annotated[Path | None, typer.Argument(help="Where --json saves. Default: standard output.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="JSON Lines, or a prompt a line. Default: bundled.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Give the result as JSON, in FILE if named.")
+    ] = False,
+    plot: Annotated[Path | None, typer.Option(help="Save a chart as .png, .svg or .pdf.")] = None,
+) -> None:
+    """Compare plain and speculative decoding. Greedy, up to 128 tokens, unless flags say otherwise."""
+    if file and not as_json:
+        raise InputError(f"to read {file} use --prompts {file}; to save the result there, --json {file}")
+    records = read_prompts(prompts or BUNDLED)[:limit]
+    options = sampling.sampling({"temperature": 0, "max_tokens": max(128, sampling.min_tokens or 0)})
+    drafting = speculation.speculation()
+    if file:
+        report.check_destination(file)
+        if prompts and file.resolve() == prompts.resolve():
+            raise InputError(f"the result would overwrite the prompts in {file}; name another file")
+    if plot:
+        report.check_destination(plot, plot=True)
+    engine = model.load()
+
+    # Redrawn only between runs, so that drawing takes no time from them.
+    with Progress(
+        console=notes, transient=True, auto_refresh=False, disable=not notes.is_terminal
+    ) as progress:
+        task = progress.add_task("Measuring", total=len(records))
+        result = compare(
+            engine, records, options, drafting, lambda: progress.update(task, advance=1, refresh=True)
+        )
+
+    text = json.dumps(result, indent=1)
+    if as_json and not file:
+        print(text)
+    Console(stderr=as_json and not file).print(report.table(result))
+    if file:
+        report.save(file, f"{text}\n".encode())
+    if plot:
+        report.save(plot, report.plot(result, plot.suffix))

@@ -1,0 +1,60 @@
+"""Text goes to standard output; progress and statistics go to standard error."""
+
+import sys
+from collections.abc import Iterable
+
+from rich.console import Console
+
+from foredraft.decoding.reply import Chunk, Reply, Stats
+
+notes = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_COLOURS = {"model": "32", "ngram": "36", "prediction": "35"}  # green, cyan, magenta
+_OTHER_COLOUR = "33"
+# A terminal would obey these, and they may come from a prompt or a model.
+_CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"} | {13: ""}
+
+
+def inert(text: str) -> str:
+    return text.translate(_CONTROLS)
+
+
+def show_stream(chunks: Iterable[Chunk], colour: bool) -> Reply:
+    reply, on_terminal = None, sys.stdout.isatty()
+    try:
+        for chunk in chunks:
+            for piece, drafter in zip(chunk.pieces, chunk.drafted_by, strict=True):
+                text = inert(piece) if on_terminal else piece
+                if colour and drafter and text:
+                    text = f"\033[{_COLOURS.get(drafter, _OTHER_COLOUR)}m{text}\033[0m"
+                sys.stdout.write(text)
+            sys.stdout.flush()
+            reply = chunk.reply
+    finally:
+        print(flush=True)
+    assert reply
+    return reply
+
+
+def show_stats(stats: Stats, profile: bool) -> None:
+    lines = [
+        f"{stats.output_tokens} tokens at {stats.tokens_per_second:.1f}/s, "
+        f"{stats.tokens_per_round:.2f} a round; "
+        f"{stats.accepted} of {stats.drafted} drafts accepted; "
+        f"first token after {stats.first_token_seconds:.2f} s "
+        f"({stats.cached_tokens} of {stats.prompt_tokens} prompt tokens cached)"
+    ]
+    if profile:
+        lines += [
+            "seconds: " + ", ".join(f"{phase} {seconds:.3f}" for phase, seconds in stats.seconds.items()),
+            f"passes: target {stats.target_passes}, draft {stats.draft_passes}",
+            "acceptance by depth: " + " ".join(f"{share:.0%}" for share in stats.acceptance_by_depth),
+            "drafting ended by: "
+            + ", ".join(f"{reason} {count}" for reason, count in stats.stops.most_common()),
+        ]
+        if stats.scored_nodes:
+            lines.append(
+                f"drafter: mean top probability {stats.mean_top_probability:.3f}, "
+                f"mean logit gap {stats.mean_logit_gap:.2f}"
+            )
+    notes.print("\n".join(lines), style="dim")

@@ -1,0 +1,35 @@
+import shutil
+
+import pytest
+from hypothesis import settings
+from support import make_checkpoint
+
+from foredraft import Engine
+from foredraft.backends.native import _kernels
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    make_checkpoint(folder)
+    return folder
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "copy")
+
+
+@pytest.fixture
+def engine(tiny):
+    """A tiny model, drafted by a four-bit copy of itself: often right, and often wrong."""
+    return Engine.load(tiny, tiny, draft_weights="q4", threads=1)
+
+
+@pytest.fixture(params=_kernels.supported_isas())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_ISA", request.param)
+    return request.param

@@ -1,0 +1,176 @@
+// Checks every instruction set that this CPU, or its emulator, offers against plain double arithmetic.
+// It needs no Python, so it also runs cross-compiled and under sanitizers.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+
+#include "program.h"
+#include "top_k.h"
+
+using namespace foredraft;
+using Values = std::vector<float>;
+
+namespace {
+
+std::mt19937 generator(7);
+
+void check(bool holds, const char* what) {
+  if (holds) return;
+  std::printf("FAILED: %s\n", what);
+  std::exit(1);
+}
+
+Values normal(size_t count) {
+  Values values(count);
+  std::normal_distribution<float> distribution;
+  for (float& value : values) value = distribution(generator);
+  return values;
+}
+
+Buffer rows_of(Values& values, int width, int first = 0) {
+  return {values.data() + first * width, int(values.size() / width) - first, width, size_t(width)};
+}
+
+double relative_error(const Values& got, const std::vector<double>& want) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < want.size(); ++i) error += std::pow(got[i] - want[i], 2), size += want[i] * want[i];
+  return std::sqrt(error / size);
+}
+
+// With `spikes`, blocks are flat after the Hadamard transform: every level is extreme, which is
+// where a 16-bit sum would overflow.
+void check_linear(const Kernels& kernels, Format format, int rows, int outputs, int inputs, bool spikes) {
+  Processor three(kernels, 3), one(kernels, 1);
+  Values weights = normal(outputs * inputs), x = normal(rows * inputs), bias = normal(outputs);
+  Values residual = normal(rows * outputs), together(rows * outputs), alone(rows * outputs);
+  for (Values* values : {&weights, &x}) {
+    for (size_t i = 0; spikes && i < values->size(); ++i) (*values)[i] *= i % inputs % kBlock ? 0 : 100;
+  }
+  std::vector<const void*> channels;
+  for (int c = 0; c < outputs; ++c) channels.push_back(&weights[c * inputs]);
+  std::vector<uint8_t> storage(Matrix::bytes_for(outputs, inputs, format));
+  Matrix matrix(three, channels, Dtype::f32, inputs, format, storage.data());
+  auto run = [&](Processor& processor, int first, int count, Values& out) {
+    Program program(processor);
+    program.add_linear(rows_of(x, inputs, first), matrix, bias, rows_of(residual, outputs, first),
+                       rows_of(out, outputs, first));
+    program.run(Pass(count));
+  };
+  run(three, 0, rows, together);
+  std::vector<double> want;
+  for (int r = 0; r < rows; ++r) {
+    run(one, r, 1, alone);
+    for (int c = 0; c < outputs; ++c) {
+      const double start = bias[c] + residual[r * outputs + c];
+      want.push_back(std::inner_product(&x[r * inputs], &x[r * inputs] + inputs, &weights[c * inputs], start));
+    }
+  }
+  const double tolerance[] = {0.004, 0.02, 0.11};
+  check(relative_error(together, want) < tolerance[int(format)], "a linear layer is inaccurate");
+  check(together == alone, "a linear layer's row depends on its company");
+}
+
+void check_rowwise(const Kernels& kernels, int width) {
+  Values x = normal(width), other = normal(width), normed(width), gated(width);
+  for (float& value : x) value *= 8;
+  kernels.rms_norm(x.data(), other.data(), width, 1e-5f, normed.data());
+  kernels.swiglu(x.data(), other.data(), width, gated.data());
+  const double rms = std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / width + 1e-5);
+  std::vector<double> want_normed, want_gated;
+  for (int i = 0; i < width; ++i) {
+    want_normed.push_back(x[i] / rms * other[i]);
+    want_gated.push_back(x[i] / (1 + std::exp(-double(x[i]))) * other[i]);
+  }
+  check(relative_error(normed, want_normed) < 1e-6, "the norm is inaccurate");
+  check(relative_error(gated, want_gated) < 1e-6, "SwiGLU is inaccurate");
+
+  for (float& value : x) value = std::round(value);  // makes ties
+  std::vector<int64_t> order(width), indices(width);
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return x[a] > x[b]; });
+  for (int k : {1, std::min(5, width), width}) {
+    top_k(kernels, x.data(), width, k, indices.data(), other.data());
+    check(std::equal(order.begin(), order.begin() + k, indices.begin()), "top-k differs from a stable sort");
+  }
+}
+
+// A random tree on a trunk, all in one pass, against each node's path decoded a token at a time.
+void check_attention(const Kernels& kernels, int heads, int kv_heads, int head_dim, int window) {
+  constexpr int trunk = 29, rows = 41;
+  const int width = heads * head_dim, kv_width = kv_heads * head_dim, half = head_dim / 2;
+  Values q = normal(rows * width), k = normal(rows * kv_width), v = normal(rows * kv_width), frequencies;
+  for (int i = 0; i < half; ++i) frequencies.push_back(std::pow(100.f, -float(i) / half));
+  std::vector<int> parents;
+  for (int row = 0; row < rows; ++row) parents.push_back(row < trunk ? row - 1 : row - 1 - generator() % 4);
+
+  Processor three(kernels, 3), one(kernels, 1);
+  std::vector<uint16_t> cache(3 * kv_heads * CachedAttention::head_halves(head_dim));
+  CachedAttention attention(cache.data(), {3, 1, kv_heads, head_dim}, heads, frequencies, 1);
+  Values together(rows * width), alone(rows * width);
+  auto run = [&](Processor& processor, int first, SequenceRows sequence, Values& out) {
+    Program program(processor);
+    program.add_attention(attention, 0, window, rows_of(q, width, first), rows_of(k, kv_width, first),
+                          rows_of(v, kv_width, first), rows_of(out, width, first));
+    program.run(Pass({sequence}));
+  };
+  run(three, 0, {{2, 0}, 0, parents, rows}, together);
+
+  auto turned = [&](const float* x, int position, int d) {
+    const double angle = position * double(frequencies[d % half]);
+    return x[d] * std::cos(angle) + (d < half ? -x[d + half] : x[d - half]) * std::sin(angle);
+  };
+  std::vector<double> want(rows * width);
+  for (int row = 0; row < rows; ++row) {
+    std::vector<int> path;
+    for (int node = row; node >= 0; node = parents[node]) path.insert(path.begin(), node);
+    const int length = int(path.size());
+    for (int at = row < trunk ? row : trunk - 4; at < length; ++at) run(one, path[at], {{1, 2}, at, {-1}, 1}, alone);
+    for (int head = 0; head < heads; ++head) {
+      const int column = row * width + head * head_dim, kv_column = head / (heads / kv_heads) * head_dim;
+      double total = 0;
+      for (int at = std::max(0, length - window); at < length; ++at) {
+        const int source = path[at] * kv_width + kv_column;
+        double score = 0;
+        for (int d = 0; d < head_dim; ++d) score += turned(&q[column], length - 1, d) * turned(&k[source], at, d);
+        const double weight = std::exp(score / std::sqrt(head_dim));
+        for (int d = 0; d < head_dim; ++d) want[column + d] += weight * v[source + d];
+        total += weight;
+      }
+      for (int d = 0; d < head_dim; ++d) want[column + d] /= total;
+    }
+  }
+  check(relative_error(together, want) < 1e-3, "attention is inaccurate");
+  check(together == alone, "a node attends differently in a tree");
+}
+
+void check_f16_weights(const Kernels& kernels) {
+  Processor processor(kernels, 1);
+  std::vector<uint16_t> halves = {0x3c00, 0xc100, 0x0001, 0x0200, 0x7800, 0x0000, 0x3400};
+  Values floats = {1, -2.5, 0x1p-24f, 0x1p-15f, 32768, 0, 0.25};
+  std::vector<uint8_t> a(kBlockBytes[0]), b(kBlockBytes[0]);
+  Matrix from_halves(processor, {halves.data()}, Dtype::f16, 7, Format::bf16, a.data());
+  Matrix from_floats(processor, {floats.data()}, Dtype::f32, 7, Format::bf16, b.data());
+  check(a == b, "f16 weights are misread");
+}
+
+}  // namespace
+
+int main() {
+  for (const Kernels* kernels : supported_kernels()) {
+    for (Format format : {Format::bf16, Format::q8, Format::q4}) {
+      for (int rows = 1; rows <= 18; ++rows) check_linear(*kernels, format, rows, 37, 45 + rows, false);
+      check_linear(*kernels, format, 70, 33, 300, false);
+      check_linear(*kernels, format, 9, 48, 128, true);
+    }
+    for (int width : {1, 7, 64, 203, 1500}) check_rowwise(*kernels, width);
+    check_attention(*kernels, 2, 2, 64, 1000);
+    check_attention(*kernels, 6, 2, 10, 1000);
+    check_attention(*kernels, 3, 1, 40, 3);
+    check_f16_weights(*kernels);
+    std::printf("%s\n", kernels->name);
+  }
+}

@@ -1,0 +1,138 @@
+"""The command line, run as a user runs it."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+from support import PLAIN, SMALL, edit_config, real_engine, user
+
+from foredraft import Engine, Sampling, Speculation
+from foredraft.cli.flags import SamplingFlags, SpeculationFlags
+from foredraft.cli.terminal import inert
+
+
+def run(*arguments, stdin="", status=0):
+    command = [sys.executable, "-m", "foredraft", *map(str, arguments)]
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def test_generate_streams_the_librarys_text():
+    messages = [{"role": "system", "content": "Be brief."}, *user("Name three colours.")]
+    expected = real_engine(SMALL, SMALL).generate(messages, Sampling(0, max_tokens=20), PLAIN).text
+    flags = (
+        "--model",
+        SMALL,
+        "--draft",
+        SMALL,
+        "--policy",
+        "fixed",
+        "--system",
+        "Be brief.",
+        "--max-tokens",
+        20,
+    )
+    done = run("generate", *flags, "--colour", "--profile", stdin="Name three colours.\n")
+    assert "\033[32m" in done.stdout and re.sub(r"\033\[\d+m", "", done.stdout) == expected + "\n"
+    assert all(
+        words in done.stderr for words in ("Loading", "verify", "mean top probability", "mean logit gap")
+    )
+
+
+def test_json_output_and_the_checkpoints_defaults(tiny_copy):
+    edit_config(
+        tiny_copy, "generation_config.json", do_sample=True, temperature=0.5, top_k=9, max_new_tokens=7
+    )
+    flags = ("--seed", 3, "--top-k", 4, "--logit-bias", "9=2", "--logprobs", 2)
+    reply = json.loads(run("generate", "--model", tiny_copy, "--raw", "hi", "--json", *flags).stdout)
+    expected = Engine.load(tiny_copy).generate(
+        "hi", Sampling(0.5, 4, seed=3, max_tokens=7, logit_bias={9: 2})
+    )
+    assert (reply["token_ids"], reply["text"], reply["seed"]) == (expected.token_ids, expected.text, 3)
+    assert len(reply["from_draft"]) == len(reply["logprobs"]) == reply["stats"]["output_tokens"]
+
+
+def test_chat_remembers_and_reads_only_what_is_new():
+    done = run(
+        "chat", "--model", SMALL, "--max-tokens", 8, stdin="Hello\n\nAgain\n/clear\nHello\n/exit\nNever"
+    )
+    turns = [tuple(map(int, counts)) for counts in re.findall(r"\((\d+) of (\d+) prompt", done.stderr)]
+    (_, first), (cached, _), (_, third) = turns
+    assert cached > first == third
+
+
+def test_bench_saves_its_result_with_the_hardware(tiny, tmp_path):
+    (tmp_path / "in.jsonl").write_text(
+        '{"task": "[red]$a^$", "prompt": "one"}\n{"task": "b", "prompt": "two"}'
+    )
+    files = (
+        "--prompts",
+        tmp_path / "in.jsonl",
+        "--json",
+        tmp_path / "out.json",
+        "--plot",
+        tmp_path / "out.png",
+    )
+    done = run(
+        "bench",
+        "--model",
+        tiny,
+        "--draft",
+        tiny,
+        "--policy",
+        "fixed",
+        "--temperature",
+        1,
+        "--ignore-eos",
+        *files,
+    )
+    result = json.loads((tmp_path / "out.json").read_text())
+    assert "[red]$a^$" in done.stdout and list(result["tasks"]) == ["[red]$a^$", "b"]
+    assert result["format_version"] == 1 and result["setup"]["cpu"] and result["overall"]["same_text"] == 2
+    seconds = {
+        way: sum(prompt[way]["decode_seconds"] for prompt in result["prompts"])
+        for way in ("plain", "speculative")
+    }
+    assert result["overall"]["speedup"] == pytest.approx(seconds["plain"] / seconds["speculative"])
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("generate", "hi"), "no folder"),
+        (("generate", ""), "empty"),
+        (("generate", "hi", "--temperature", "nan"), "temperature"),
+        (("chat", "--logit-bias", "the"), "--logit-bias"),
+        (("bench", "--prompts", "/nowhere/file"), "cannot read"),
+        (("bench", "--json", "/nowhere/file"), "cannot write"),
+        (("bench", "--plot", "chart.doc"), ".png"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(arguments, cause):
+    done = run(*arguments, "--model", "/nowhere/model", status=2)
+    assert not done.stdout and done.stderr.count("\n") == 1 and cause in done.stderr
+
+
+def test_every_option_has_a_flag():
+    def names(*kinds):
+        return {field.name for kind in kinds for field in fields(kind)}
+
+    assert names(Sampling, Speculation) - names(SamplingFlags, SpeculationFlags) == {
+        "stop_check",
+        "json_schema",
+        "regex",
+    }
+
+
+def test_text_cannot_drive_the_terminal():
+    assert inert("a\033[2J\tb\r\n") == "a\ufffd[2J\tb\n"
+
+
+def test_the_library_needs_no_pytorch(tiny):
+    program = "import sys, foredraft as f; f.Engine.load(sys.argv[1]).generate('a'); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program, tiny], check=True)

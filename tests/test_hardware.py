@@ -1,0 +1,43 @@
+import pytest
+
+from foredraft.backends.native.hardware import memory_limit, usable_cores
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """Four cores with two threads each."""
+
+    def write(**files):
+        siblings = {
+            f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}"
+            for n in range(8)
+        }
+        for name, text in (siblings | files).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+        return tmp_path
+
+    return write
+
+
+def test_physical_cores_within_the_affinity(machine):
+    assert usable_cores(set(range(8)), machine()) == 4
+    assert usable_cores({0, 1, 4}, machine()) == 2
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("max", 4), (250_000, 2), (50_000, 1)])
+def test_a_quota_on_a_parent_group(machine, quota, cores):
+    files = {"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": f"{quota} 100000"}
+    assert usable_cores(set(range(8)), machine(**files)) == cores
+
+
+def test_version_1_groups(machine):
+    root = machine(
+        **{
+            "proc/self/cgroup": "4:cpu,cpuacct:/job\n3:memory:/job",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": 300_000,
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100_000,
+            "sys/fs/cgroup/memory/job/memory.limit_in_bytes": 12345,
+        }
+    )
+    assert (usable_cores(set(range(8)), root), memory_limit(root)) == (3, 12345)

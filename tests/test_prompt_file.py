@@ -1,0 +1,58 @@
+import json
+
+import pytest
+from support import user
+
+from foredraft import InputError
+from foredraft.bench.prompt_file import read_prompts
+
+TEXTS = ["Café?", "Two\u2028parts"]
+RECORDS = [{"prompt": text} for text in TEXTS]
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+FORMS = {
+    "lines": "\n".join(TEXTS),
+    "prompts": lines(RECORDS),
+    "blank lines": "\n" + lines(RECORDS).replace("\n", "\n \n"),
+    "array": json.dumps(RECORDS, indent=2),
+    "array of strings": json.dumps(TEXTS),
+    "spec-bench": lines({"category": "qa", "turns": [text, "later"]} for text in TEXTS),
+    "messages": lines({"Messages": [{"ROLE": "User", "Content": text}]} for text in TEXTS),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_every_form_gives_the_same_prompts(tmp_path, form, encoding, newline):
+    (tmp_path / "file").write_bytes(FORMS[form].replace("\n", newline).encode(encoding))
+    assert [record.messages for record in read_prompts(tmp_path / "file")] == [user(text) for text in TEXTS]
+
+
+def test_text_that_only_begins_like_json(tmp_path):
+    (tmp_path / "file.txt").write_text("[Urgent] What is 2+2?\n{name} is a placeholder")
+    assert len(read_prompts(tmp_path / "file.txt")) == 2
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "no prompts"),
+        (b'{"prompt": "a"}\n\n{"prompt": }', "line 3: not valid JSON"),
+        (b'{"prompt": "a"}\n{"text": "b"}', "line 2: expected"),
+        (b'{"prompt": "a", "turns": ["b"]}', "exactly one"),
+        (b'{"prompt": "a", "Prompt": "b"}', "twice"),
+        (b'{"prompt": " "}', "must hold text"),
+        (b'[{"prompt": "a"}, 3]', "item 2"),
+        (b"one\ncaf\xe9", "line 2: not UTF-8"),
+        pytest.param(b'{"a":' * 100_000, "nested", id="deep"),
+    ],
+)
+def test_a_bad_file_is_named_by_line(tmp_path, data, cause):
+    (tmp_path / "file").write_bytes(data)
+    with pytest.raises(InputError, match=cause):
+        read_prompts(tmp_path / "file")

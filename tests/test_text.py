@@ -1,0 +1,74 @@
+"""Detokenizing and stop strings."""
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from support import byte_tokenizer
+from tokenizers import decoders, normalizers
+
+from foredraft.checkpoints.detokenizer import IncrementalDetokenizer
+from foredraft.checkpoints.tokenizer import Tokenizer
+from foredraft.decoding.stops import StopStrings
+
+
+def sentencepiece_tokenizer():
+    """Like Llama 2's: a start token, a marker for spaces, and byte tokens for unknown characters."""
+    pieces = ["<s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = tokenizers.models.BPE(
+        {piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True
+    )
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.add_special_tokens(["<s>"])
+    return tokenizer
+
+
+@pytest.fixture(scope="module", params=[byte_tokenizer, sentencepiece_tokenizer])
+def tokenizer(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    request.param().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"bos_token": {"content": "<s>"}}')
+    return Tokenizer(folder)
+
+
+texts = st.text("ab \né語🙂", max_size=12)
+
+
+@given(before=texts, text=texts)
+def test_pieces_are_whole_characters_that_continue_the_prompt(tokenizer, before, text):
+    prompt, whole = tokenizer.encode(before), tokenizer.encode(before + text)
+    if whole[: len(prompt)] == prompt:
+        detokenizer = IncrementalDetokenizer(tokenizer, prompt)
+        assert "".join(map(detokenizer.push, whole[len(prompt) :])) == text
+        assert detokenizer.flush() == ""
+
+
+def test_an_unfinished_character_waits_for_the_end(tokenizer):
+    detokenizer = IncrementalDetokenizer(tokenizer)
+    assert "".join(map(detokenizer.push, tokenizer.encode("a語")[:-1])) == "a"
+    assert set(detokenizer.flush()) == {"\ufffd"}
+
+
+def test_a_start_token_is_never_doubled(tokenizer):
+    (start,) = tokenizer.encode("<s>")
+    assert tokenizer.encode_prompt("<s>a").count(start) == 1
+
+
+@given(
+    pieces=st.lists(st.text("abc", max_size=4)),
+    stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+)
+def test_nothing_of_a_stop_string_is_shown(pieces, stops):
+    finder, text, shown = StopStrings(stops), "", ""
+    for piece in pieces:
+        text, shown = text + piece, shown + finder.push(piece)
+        assert finder.found == any(stop in text for stop in stops)
+        if finder.found:
+            assert shown == text[: min(text.index(stop) for stop in stops if stop in text)]
+            return
+        assert len(text) - len(shown) < max(map(len, stops), default=1)
+    assert shown + finder.flush() == text
