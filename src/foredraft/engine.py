@@ -63,7 +63,7 @@ class Engine:
             self.drafters.append(drafter)
         self.core = Core(target, self.drafters, PassCosts.measure(target), MAX_BATCH)
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
-        self._stepping = threading.local()
+        self._stepping_thread: int | None = None
 
     @classmethod
     def load(
@@ -92,8 +92,10 @@ class Engine:
         drafter = None
         if isinstance(draft, str | os.PathLike):
             checkpoints.append(Checkpoint(draft))
-        else:
+        elif draft is None or isinstance(draft, Drafter):
             drafter = draft
+        else:
+            raise InputError(f"draft must be a hub id, a folder or a Drafter with a name, not {draft!r}")
         configs = [read_llama_config(checkpoint.config, checkpoint.name) for checkpoint in checkpoints]
         main, *others = checkpoints
         for other in others:
@@ -203,7 +205,7 @@ class Engine:
         return request
 
     def _run(self, requests: Sequence[Request]) -> Generator[tuple[Request, Chunk], None, None]:
-        if vars(self._stepping).get("now"):
+        if self._lock.locked() and self._stepping_thread == threading.get_ident():
             raise InputError("a stop_check or a drafter may not call the engine that is running it")
         unfinished = list(requests)
         try:
@@ -235,10 +237,10 @@ class Engine:
         with self._lock:
             if not any(request.outbox or request.error for request in requests):
                 try:
-                    self._stepping.now = True
+                    self._stepping_thread = threading.get_ident()
                     self.core.step()
                 finally:
-                    self._stepping.now = False
+                    self._stepping_thread = None
 
 
 def _one_each(options: Any, count: int) -> Sequence[Any]:

@@ -1,43 +1,42 @@
 """Turns drafters' rough probabilities into the chance that a token is accepted."""
 
-from bisect import bisect
+import math
 from collections import defaultdict
 
 from foredraft.decoding.tree import Node
 
-_EDGES = (0.02, 0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.85, 0.93, 0.97)
-_PRIOR_WEIGHT = 12  # guesses' worth of trust in a drafter's own figure
-_MEMORY = 0.995
+LEARNING_RATE = 0.02
+SLOPE_RATE = 0.1
 _CERTAIN = 0.995
 
 # A lookup multiplies a model's odds for its token by 1 + LOOKUP_WEIGHT * its own odds.
-LOOKUP_WEIGHT = 1.0
-UNLISTED = 0.02  # a model's probability for a looked-up token that it did not list
+LOOKUP_WEIGHT = 0.7
+UNLISTED = 0.005  # a model's probability for a looked-up token that it did not list
 
 
-class _Band:
-    """A drafter's record for guesses of about one probability."""
-
-    __slots__ = ("count", "expected", "hits")
+class _Calibration:
+    """A logistic regression of acceptance on one drafter's log-odds, fitted while decoding."""
 
     def __init__(self) -> None:
-        self.count = self.expected = self.hits = 0.0
+        self._slope, self._offset = 1.0, 0.0
 
     def correct(self, probability: float) -> float:
-        surplus = (self.hits - self.expected) / (self.count + _PRIOR_WEIGHT)
-        return min(max(probability + surplus, probability / 100), _CERTAIN)
+        return min(1 / (1 + math.exp(-self._slope * _log_odds(probability) - self._offset)), _CERTAIN)
 
     def observe(self, probability: float, hit: bool) -> None:
-        self.count = self.count * _MEMORY + 1
-        self.expected = self.expected * _MEMORY + probability
-        self.hits = self.hits * _MEMORY + hit
+        step = LEARNING_RATE * (hit - self.correct(probability))
+        self._offset = min(max(self._offset + step, -6), 6)
+        self._slope = min(max(self._slope + SLOPE_RATE * step * _log_odds(probability), 0.1), 3)
+
+
+def _log_odds(probability: float) -> float:
+    bounded = min(max(probability, 1e-4), _CERTAIN)
+    return math.log(bounded / (1 - bounded))
 
 
 class Chances:
     def __init__(self) -> None:
-        self._bands: defaultdict[str, list[_Band]] = defaultdict(
-            lambda: [_Band() for _ in range(len(_EDGES) + 1)]
-        )
+        self._calibrations: defaultdict[str, _Calibration] = defaultdict(_Calibration)
 
     def after(self, node: Node) -> dict[int, float]:
         """For each token guessed to follow the node, the chance that it does."""
@@ -45,9 +44,9 @@ class Chances:
         looked_up: dict[int, float] = {}
         for name, guess in node.guesses.items():
             if guess:
-                bands, chances = self._bands[name], modelled if guess.confidence else looked_up
+                calibration, chances = self._calibrations[name], modelled if guess.confidence else looked_up
                 for token, probability in zip(guess.tokens, guess.probabilities, strict=True):
-                    chance = bands[bisect(_EDGES, probability)].correct(probability)
+                    chance = calibration.correct(probability)
                     chances[token] = max(chance, chances.get(token, 0.0))
         weights = modelled or looked_up
         unlisted = max(1 - sum(weights.values()), 1 - _CERTAIN)
@@ -62,6 +61,5 @@ class Chances:
         """Every guess at a visited node is evidence, whether or not it was verified."""
         for name, guess in node.guesses.items():
             if guess:
-                bands = self._bands[name]
                 for token, probability in zip(guess.tokens, guess.probabilities, strict=True):
-                    bands[bisect(_EDGES, probability)].observe(probability, token == chosen)
+                    self._calibrations[name].observe(probability, token == chosen)

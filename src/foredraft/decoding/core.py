@@ -82,7 +82,6 @@ class Core:
 
         if not reading:
             self.planner.costs.observe(row, context, len(trees), verified - drafted)
-        self.planner.learn(paths, 0.0 if reading else walked - start)
         for tree, path in paths:
             tally_round(
                 tree, path, draft=drafted - start, verify=verified - drafted, sample=walked - verified
@@ -104,6 +103,7 @@ class Core:
         )
         for drafter in request.drafters:
             drafter.commit(tree, path)
+        self.planner.learn(tree, path)
         return path
 
     def _first_token(self, request: Request, scores: Scores, row: int) -> None:

@@ -11,7 +11,7 @@ from foredraft.decoding.tree import Confidence, Guess, Node
 
 # How far a drafter's logits typically are from the target's. The chance that a token wins for the
 # target is about the softmax of the drafter's scores, noise included, at this temperature.
-DISAGREEMENT = 0.6
+DISAGREEMENT = 0.7
 
 _NOISY_CANDIDATES = 48  # noise can lift a token from well below the top
 

@@ -17,7 +17,9 @@ _HOPE_RATE = 0.004
 
 
 class Grower:
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, drafters: Sequence[Drafter], vocab_size: int) -> None:
+        self.lookups = [drafter for drafter in drafters if not drafter.cost(1, 0)]
+        self.models = [drafter for drafter in drafters if drafter not in self.lookups]
         self._vocab_size = vocab_size
         self._chances: defaultdict[tuple[bool, str], Chances] = defaultdict(Chances)
         self._promise: defaultdict[str, float] = defaultdict(lambda: _HOPEFUL)
@@ -26,16 +28,18 @@ class Grower:
         """The usual chance of the drafter's best guess."""
         return self._promise[drafter.name]
 
-    def rest(self, drafter: Drafter) -> None:
-        """Hope returns to a drafter that goes unasked, until it is tried again."""
-        self._promise[drafter.name] += _HOPE_RATE * max(_HOPEFUL - self.promise(drafter), 0)
+    def rest_unasked(self, trees: Sequence[Tree]) -> None:
+        """Hope returns to a model that goes unasked, until it is tried again."""
+        for model in self.models:
+            if not any(model.name in tree.root.guesses for tree in trees):
+                self._promise[model.name] += _HOPE_RATE * max(_HOPEFUL - self.promise(model), 0)
 
     def ask(self, drafter: Drafter, wanted: Mapping[Tree, Sequence[Node]]) -> bool:
         """One call of the drafter, for the wanted nodes that it has not seen. Says whether there were any."""
         frontier = []
         for tree, candidates in wanted.items():
             if drafter in tree.request.drafters:
-                nodes = [node for node in candidates if not node.ended and drafter.name not in node.guesses]
+                nodes = [node for node in candidates if node.awaits(drafter.name)]
                 if nodes:
                     frontier.append((tree, nodes))
         if not frontier:
@@ -86,9 +90,10 @@ class Grower:
         self._promise[name] += _PROMISE_RATE * (
             max(chances[token] for token in guess.tokens) - self._promise[name]
         )
-        prunes = speculation.policy == "auto" and speculation.acceptance != "rejection"
         for token in sorted(chances, key=chances.__getitem__, reverse=True)[: tree.max_width]:
-            if token not in node.children and not (prunes and node.chance * chances[token] < LEAST_CHANCE):
+            if token not in node.children and not (
+                tree.prunable and node.chance * chances[token] < LEAST_CHANCE
+            ):
                 tree.add(node, token)
         for token, child in node.children.items():
             child.conditional = 0.0 if node.ended else chances[token]

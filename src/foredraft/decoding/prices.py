@@ -23,7 +23,7 @@ class Throughput:
         return max(self._tokens / self._passes, 1.0)  # plain decoding is always on offer
 
     def observe(self, tokens: float, plain_passes: float) -> None:
-        """A round gave each request this many tokens, in the time of this many plain passes."""
+        """A round should give each request this many tokens, in the time of this many plain passes."""
         self._tokens = self._tokens * _MEMORY + tokens
         self._passes = self._passes * _MEMORY + plain_passes
 
@@ -32,11 +32,13 @@ class Prices:
     """The prices in one round, whose pass already has a row for each request, and `other_rows`."""
 
     def __init__(
-        self, costs: PassCosts, throughput: Throughput, requests: int, other_rows: int, context: int
+        self, costs: PassCosts, speedup: float, requests: int, other_rows: int, context: int
     ) -> None:
         self._costs, self._requests, self._context = costs, requests, context
-        self._rate = throughput.speedup * requests / costs.seconds(requests, context, requests)
+        self._plain_seconds = costs.seconds(requests, context, requests)
+        self._rate = speedup * requests / self._plain_seconds
         self._rows = requests + other_rows
+        self._draft_seconds = 0.0
         self._row_prices: dict[int, float] = {}
 
     def of_row(self, index: int) -> float:
@@ -55,6 +57,14 @@ class Prices:
 
     def take(self, rows: int) -> None:
         self._rows += rows
+
+    def draft(self, drafter: Drafter, rows: int) -> None:
+        self._draft_seconds += drafter.cost(rows, self._context)
+
+    def plain_passes(self) -> float:
+        """How long the round takes with what has been drafted and taken, in plain passes."""
+        verifying = self._costs.seconds(self._rows, self._context, self._requests)
+        return (self._draft_seconds + verifying) / self._plain_seconds
 
     def best_cut(self, descending_chances: Iterable[float]) -> tuple[int, float]:
         """How many of these nodes pay for their rows, and the tokens that they gain in all."""

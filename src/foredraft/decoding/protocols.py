@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,6 +77,7 @@ class Target(Protocol[Handle]):
 Frontier = Sequence[tuple["Tree", Sequence["Node"]]]
 
 
+@runtime_checkable
 class Drafter(Protocol):
     """A way of guessing. Subclass it and write `name` and `propose`; the rest is optional.
 

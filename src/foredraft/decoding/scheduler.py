@@ -88,9 +88,9 @@ class Scheduler:
         self._release(request)
 
     def _release(self, request: Request) -> None:
-        self._target.release(self.running.pop(request))
-        for drafter in request.drafters:
+        for drafter in request.drafters:  # first, so that an interrupted release is done again
             drafter.release(request)
+        self._target.release(self.running.pop(request))
 
 
 def _unread(request: Request) -> bool:

@@ -52,6 +52,9 @@ class Node:
         self.ended: str | None = None  # why nothing may follow
         self.row: int | None = None  # its place among the rows that the target verifies
 
+    def awaits(self, drafter: str) -> bool:
+        return not self.ended and drafter not in self.guesses
+
     def path(self) -> list[int]:
         """The drafted tokens that lead here, this one included."""
         tokens, node = [], self
@@ -73,6 +76,8 @@ class Tree:
     def __init__(self, request: "Request", max_depth: int, max_width: int, max_rows: int) -> None:
         self.request = request
         self.max_width, self.max_rows = max_width, max_rows
+        # Rejection sampling must verify whatever it draws.
+        self.prunable = request.speculation.policy == "auto" and request.speculation.acceptance != "rejection"
         limits = {"depth": max_depth, "max_rows": max_rows - 1, "length": request.tokens_left - 1}
         self._deepest = min(limits, key=limits.__getitem__)
         self._max_depth = limits[self._deepest]

@@ -6,8 +6,9 @@ from foredraft.decoding.protocols import Drafter, Frontier
 from foredraft.decoding.request import Request
 from foredraft.decoding.tree import Guess
 
-# For each length of match, how often its latest continuation is right when all earlier ones agree.
-RELIABILITY = {1: 0.15, 2: 0.35, 3: 0.55, 5: 0.72, 8: 0.85, 16: 0.95}
+# For each length of match, how often its latest continuation is right when there was one earlier
+# match. Counted on SmolLM2-1.7B's replies to the bundled prompts.
+RELIABILITY = {1: 0.25, 2: 0.48, 3: 0.62, 5: 0.72, 8: 0.82, 16: 0.93}
 
 
 class NgramIndex:

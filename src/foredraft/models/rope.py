@@ -26,7 +26,8 @@ def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
     rope = Settings({**new, **old}, f"{config.source}, RoPE")
     theta = rope.positive("rope_theta", new.get("rope_theta", stale_theta))
     rope.expect("partial_rotary_factor", 1)
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    named = [rope.get("type"), rope.get("rope_type")]
+    kind = next((name for name in named if name not in (None, "default")), "default")
     original = "original_max_position_embeddings"
     trained_length = rope.count(original, config.get(original, context_length))
 

@@ -1,0 +1,58 @@
+"""Grows trees a level at a time and prunes nothing: the policies with a set depth, and rejection sampling."""
+
+from collections.abc import Sequence
+
+from foredraft.decoding.growth import LEAST_CHANCE, Grower
+from foredraft.decoding.prices import Prices
+from foredraft.decoding.tree import Node, Tree
+
+_STRONG_LOOKUP = 0.75  # a looked-up guess this sure extends a chain without asking a model
+
+
+def grow_by_level(trees: Sequence[Tree], grower: Grower, prices: Prices) -> list[Node]:
+    chosen: list[Node] = []
+    room = {tree: tree.max_rows - 1 for tree in trees}
+    levels = {tree: [tree.root] for tree in trees}
+    while levels := {tree: level for tree, level in levels.items() if level and room[tree]}:
+        for lookup in grower.lookups:
+            grower.ask(lookup, levels)
+        for model in grower.models:
+            price = prices.of_row(0) + prices.of_drafting(model, len(levels)) / len(levels)
+            least_chance = price / grower.promise(model)
+            grower.ask(
+                model, {tree: level for tree, level in levels.items() if _asks(tree, level, least_chance)}
+            )
+        for tree, level in levels.items():
+            levels[tree] = children = _next_level(tree, level, prices)[: room[tree]]
+            room[tree] -= len(children)
+            prices.take(len(children))
+            chosen += children
+    return chosen
+
+
+def _asks(tree: Tree, level: list[Node], least_chance: float) -> bool:
+    """Under rejection sampling this is the last choice, so that none depends on what the model draws."""
+    speculation, tip = tree.request.speculation, level[0]
+    if speculation.acceptance != "rejection":
+        return True
+    if any(
+        guess.confidence or guess.probabilities[0] >= _STRONG_LOOKUP
+        for guess in tip.guesses.values()
+        if guess
+    ):
+        return False
+    return speculation.policy != "auto" or tip.chance > least_chance
+
+
+def _next_level(tree: Tree, level: list[Node], prices: Prices) -> list[Node]:
+    children = [child for node in level for child in node.children.values() if not node.ended]
+    speculation = tree.request.speculation
+    if speculation.acceptance == "rejection" and children:
+        (tip,) = level
+        for name, guess in tip.guesses.items():
+            if guess and guess.confidence:  # a draw is verified whatever it is, and as that drafter's alone
+                tip.guesses = {name: guess}
+                return [tip.children.get(guess.tokens[0]) or tree.add(tip, guess.tokens[0])]
+        if speculation.policy == "auto":
+            children = [child for child in children if child.chance > max(prices.of_row(0), LEAST_CHANCE)]
+    return sorted(children, key=lambda node: -node.chance)[: tree.max_width]

@@ -1,0 +1,71 @@
+"""The `auto` policy: drafts while a pass adds more expected tokens than it costs, then prunes."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from foredraft.decoding.growth import LEAST_CHANCE, Grower
+from foredraft.decoding.prices import Prices
+from foredraft.decoding.protocols import Drafter
+from foredraft.decoding.tree import Node, Tree
+
+Ranked = list[tuple[Tree, Node]]
+
+# Tuned on the bundled prompts, with SmolLM2-135M drafting for 1.7B.
+LOOKUP_CHANCE = 0.15  # the least chance of a node that lookups are asked about
+EXPAND_CHANCE = 0.15  # and of one that a model is asked about
+RUNNER_UP = 0.35  # the share of the remaining probability that a model's second guess has
+FORESIGHT = 1.7  # a pass is worth more than its own nodes, because it allows the next
+
+
+def grow_by_value(trees: Sequence[Tree], grower: Grower, prices: Prices) -> list[Node]:
+    def likely() -> dict[Tree, list[Node]]:
+        return {tree: [node for node in tree.nodes if node.chance >= LOOKUP_CHANCE] for tree in trees}
+
+    while True:
+        # Lookups go first and far, so one pass of a model can judge a whole copied run.
+        while sum(grower.ask(lookup, likely()) for lookup in grower.lookups):
+            pass
+        ranked = _rank(trees)
+        count, gain = prices.best_cut(node.chance for _, node in ranked)
+        kept = ranked[:count]
+        for model in grower.models:
+            frontier = _frontier(model, [*((tree, tree.root) for tree in trees), *kept])
+            nodes = [node for nodes in frontier.values() for node in nodes]
+            hoped_for = _hoped_for(nodes, grower.promise(model)) + [node.chance for _, node in kept]
+            extra_gain = prices.best_cut(sorted(hoped_for, reverse=True))[1] - gain
+            if nodes and extra_gain * FORESIGHT > prices.of_drafting(model, len(nodes)):
+                prices.draft(model, len(nodes))
+                grower.ask(model, frontier)
+                break
+        else:
+            prices.take(count)
+            return [node for _, node in kept]
+
+
+def _frontier(model: Drafter, candidates: Ranked) -> dict[Tree, list[Node]]:
+    frontier: dict[Tree, list[Node]] = {}
+    for tree, node in candidates:
+        if node.chance >= EXPAND_CHANCE and node.awaits(model.name) and model in tree.request.drafters:
+            frontier.setdefault(tree, []).append(node)
+    return frontier
+
+
+def _hoped_for(nodes: Sequence[Node], promise: float) -> list[float]:
+    """The chances of the children that a model would add. Little is left to add beside a strong lookup."""
+    unexplained = [node.chance - sum(child.chance * child.conditional for child in node.children.values()) for node in nodes]
+    return [chance * share for chance in unexplained for share in (promise, (1 - promise) * RUNNER_UP)]
+
+
+def _rank(trees: Sequence[Tree]) -> Ranked:
+    """Drafts within their trees' limits, likeliest first. Any prefix holds its nodes' parents."""
+    ranked = []
+    for tree in trees:
+        kept, widths = {tree.root}, Counter[int]()
+        for node in sorted(tree.nodes[1:], key=lambda node: -node.chance):
+            if node.chance < LEAST_CHANCE or len(kept) == tree.max_rows:
+                break
+            if node.parent in kept and widths[node.depth] < tree.max_width:
+                kept.add(node)
+                widths[node.depth] += 1
+                ranked.append((tree, node))
+    return sorted(ranked, key=lambda entry: -entry[1].chance)
