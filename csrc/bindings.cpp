@@ -41,7 +41,9 @@ struct BoundProgram {
   explicit BoundProgram(Processor& processor) : program(processor) {}
 
   Buffer hold(const Rows& rows) { return buffer_of(buffers.emplace_back(rows)); }
-  std::span<const float> hold(const Vector& vector) { return {vectors.emplace_back(vector).data(), vector.size()}; }
+  std::span<const float> hold(const Vector& vector) {
+    return {vectors.emplace_back(vector).data(), vector.size()};
+  }
 
   Program program;
   std::vector<Rows> buffers;
@@ -58,7 +60,8 @@ void pack(Matrix* self, Processor& processor, const std::vector<Dense<const uint
     for (int row = 0; row < side(part.shape(0)); ++row) channels.push_back(part.data() + row * row_bytes);
   }
   const int inputs = side(row_bytes / value_bytes);
-  require(storage.size() >= Matrix::bytes_for(side(channels.size()), inputs, format), "the storage is too small");
+  require(storage.size() >= Matrix::bytes_for(side(channels.size()), inputs, format),
+          "the storage is too small");
   Unlocked unlocked;
   new (self) Matrix(processor, channels, dtype, inputs, format, storage.data());
 }
@@ -72,7 +75,8 @@ void top_k_rows(const Processor& processor, const Rows& logits, const std::vecto
   Unlocked unlocked;
   for (size_t i = 0; i < rows.size(); ++i) {
     require(rows[i] >= 0 && rows[i] < buffer.rows, "no such row");
-    top_k(processor.kernels, buffer.row(rows[i]), buffer.width, k, indices.data() + i * k, values.data() + i * k);
+    top_k(processor.kernels, buffer.row(rows[i]), buffer.width, k, indices.data() + i * k,
+          values.data() + i * k);
   }
 }
 
@@ -97,7 +101,8 @@ void bind_program(nb::module_& module) {
           [](BoundProgram& self, Rows x, const Matrix& matrix, std::optional<Vector> bias,
              std::optional<Rows> residual, Rows out) {
             self.program.add_linear(self.hold(x), matrix, bias ? self.hold(*bias) : std::span<const float>{},
-                                    residual ? std::optional(self.hold(*residual)) : std::nullopt, self.hold(out));
+                                    residual ? std::optional(self.hold(*residual)) : std::nullopt,
+                                    self.hold(out));
           },
           "x"_a.noconvert(), "matrix"_a, "bias"_a.noconvert().none(), "residual"_a.noconvert().none(),
           "out"_a.noconvert(), nb::keep_alive<1, 3>())
@@ -144,8 +149,14 @@ NB_MODULE(_kernels, module) {
   using namespace foredraft;
   nb::set_leak_warnings(false);  // an engine that is still alive at exit is no fault
   module.attr("PAGE_SLOTS") = kPageSlots;
-  nb::enum_<Dtype>(module, "Dtype").value("bf16", Dtype::bf16).value("f16", Dtype::f16).value("f32", Dtype::f32);
-  nb::enum_<Format>(module, "Format").value("bf16", Format::bf16).value("q8", Format::q8).value("q4", Format::q4);
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("bf16", Dtype::bf16)
+      .value("f16", Dtype::f16)
+      .value("f32", Dtype::f32);
+  nb::enum_<Format>(module, "Format")
+      .value("bf16", Format::bf16)
+      .value("q8", Format::q8)
+      .value("q4", Format::q4);
 
   module.def("supported_isas", [] {
     std::vector<std::string> names;
@@ -159,26 +170,28 @@ NB_MODULE(_kernels, module) {
                           int threads) { new (self) Processor(kernels_for(isa), threads); })
       .def_prop_ro("isa", [](const Processor& self) { return self.kernels.name; })
       .def_prop_ro("threads", [](const Processor& self) { return self.pool.threads(); })
-      .def("top_k", top_k_rows, "logits"_a.noconvert(), "rows"_a, "indices"_a.noconvert(), "values"_a.noconvert())
+      .def("top_k", top_k_rows, "logits"_a.noconvert(), "rows"_a, "indices"_a.noconvert(),
+           "values"_a.noconvert())
       .def("read", read_memory, "bytes"_a.noconvert(), "prefetch_distance"_a);
 
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", pack, "processor"_a, "parts"_a.noconvert(), "dtype"_a, "format"_a, "storage"_a.noconvert(),
-           nb::keep_alive<1, 6>())
+      .def("__init__", pack, "processor"_a, "parts"_a.noconvert(), "dtype"_a, "format"_a,
+           "storage"_a.noconvert(), nb::keep_alive<1, 6>())
       .def_static("bytes_for", Matrix::bytes_for)
       .def_ro("outputs", &Matrix::outputs);
 
   nb::class_<CachedAttention>(module, "CachedAttention")
       .def(
           "__init__",
-          [](CachedAttention* self, const Dense<uint16_t, 4>& cache, int heads, std::vector<float> frequencies,
-             float amplitude) {
+          [](CachedAttention* self, const Dense<uint16_t, 4>& cache, int heads,
+             std::vector<float> frequencies, float amplitude) {
             require(frequencies.size() <= 2048, "a head is too wide");
             const int head_dim = 2 * int(frequencies.size());
-            require(side(cache.shape(3)) == CachedAttention::head_halves(head_dim), "the cache has the wrong shape");
-            new (self) CachedAttention(cache.data(),
-                                       {side(cache.shape(0)), side(cache.shape(1)), side(cache.shape(2)), head_dim},
-                                       heads, std::move(frequencies), amplitude);
+            require(side(cache.shape(3)) == CachedAttention::head_halves(head_dim),
+                    "the cache has the wrong shape");
+            new (self) CachedAttention(
+                cache.data(), {side(cache.shape(0)), side(cache.shape(1)), side(cache.shape(2)), head_dim},
+                heads, std::move(frequencies), amplitude);
           },
           "cache"_a.noconvert(), "heads"_a, "frequencies"_a, "amplitude"_a, nb::keep_alive<1, 2>())
       .def_static("value_width", [](uint16_t head_dim) { return CachedAttention::value_width(head_dim); });

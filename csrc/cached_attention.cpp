@@ -59,11 +59,14 @@ void CachedAttention::begin(const Processor& processor, const Pass& pass) {
   }
 }
 
-void CachedAttention::apply(Processor& processor, const Pass& pass, int layer, int window, const Buffer& queries,
-                            const Buffer& keys, const Buffer& values, const Buffer& out) {
+void CachedAttention::apply(Processor& processor, const Pass& pass, int layer, int window,
+                            const Buffer& queries, const Buffer& keys, const Buffer& values,
+                            const Buffer& out) {
   const Kernels& kernels = processor.kernels;
   const int head_dim = shape.head_dim, sharing = heads / shape.kv_heads;
-  auto scratch_of = [&](int thread) { return &scratch_[(stride_ + head_dim) * kernels.queries_at_once * thread]; };
+  auto scratch_of = [&](int thread) {
+    return &scratch_[(stride_ + head_dim) * kernels.queries_at_once * thread];
+  };
   auto turn_of = [&](int row) { return &turns_[size_t(row) * head_dim]; };
 
   const int span = shape.kv_heads * pass.count < kSlotsWorthSharing ? shape.kv_heads : 1;

@@ -19,7 +19,8 @@ class CachedAttention {
   static int head_halves(int head_dim) { return kPageSlots * (head_dim + value_width(head_dim)); }
 
   // Position p turns pair i by p * frequencies[i], and scales it by `amplitude`.
-  CachedAttention(uint16_t* cache, CacheShape shape, int heads, std::vector<float> frequencies, float amplitude);
+  CachedAttention(uint16_t* cache, CacheShape shape, int heads, std::vector<float> frequencies,
+                  float amplitude);
 
   // Does the work that all layers of a pass share.
   void begin(const Processor& processor, const Pass& pass);

@@ -63,7 +63,8 @@ void Matrix::apply(Processor& processor, const Pass& pass, const Buffer& x, cons
     uint8_t* prepared = scratch.data();
     const int span = blocks_ * count < kBlocksWorthSharing ? blocks_ : kBlocksPerTask;
     processor.pool.run(ceil_div(blocks_, span), [&](int task, int) {
-      kernels->prepare(terms, count, inputs, task * span, std::min(blocks_, (task + 1) * span), format_, prepared);
+      kernels->prepare(terms, count, inputs, task * span, std::min(blocks_, (task + 1) * span), format_,
+                       prepared);
     });
 
     processor.pool.run(tiles_, [&](int tile, int) {

@@ -13,13 +13,13 @@ class Matrix {
   static size_t bytes_for(int outputs, int inputs, Format format);
 
   // `channels` points to each output channel's `inputs` weights.
-  Matrix(Processor& processor, const std::vector<const void*>& channels, Dtype dtype, int inputs, Format format,
-         uint8_t* storage);
+  Matrix(Processor& processor, const std::vector<const void*>& channels, Dtype dtype, int inputs,
+         Format format, uint8_t* storage);
 
   // out = x times the transposed matrix, plus the bias and the residual where given.
   // `scratch` is resized as needed and kept by the caller between calls.
-  void apply(Processor& processor, const Pass& pass, const Buffer& x, const float* bias, const Buffer* residual,
-             const Buffer& out, std::vector<uint8_t>& scratch) const;
+  void apply(Processor& processor, const Pass& pass, const Buffer& x, const float* bias,
+             const Buffer* residual, const Buffer& out, std::vector<uint8_t>& scratch) const;
 
   const Kernels* const kernels;
   const int outputs, inputs;

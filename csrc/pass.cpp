@@ -12,8 +12,9 @@ Pass::Pass(int count) : count(count) { require(count >= 0, "a negative number of
 Pass::Pass(std::vector<SequenceRows> given) : sequences(std::move(given)) {
   for (int index = 0; index < int(sequences.size()); ++index) {
     const auto& [pages, committed, parents, fresh] = sequences[index];
-    require(pages.size() <= 1 << 24 && committed >= 0 && committed + parents.size() <= pages.size() * kPageSlots,
-            "a sequence has more tokens than its pages hold");
+    require(
+        pages.size() <= 1 << 24 && committed >= 0 && committed + parents.size() <= pages.size() * kPageSlots,
+        "a sequence has more tokens than its pages hold");
     const int pending = int(parents.size());
     require(fresh >= 1 && fresh <= pending, "fresh rows must be among the uncommitted ones");
     int trunk = 0;  // leading uncommitted slots that simply continue the sequence

@@ -32,8 +32,8 @@ void Program::add_linear(Buffer x, const Matrix& matrix, std::span<const float> 
   admit(x, matrix.inputs), admit(out, matrix.outputs);
   if (residual) admit(*residual, matrix.outputs);
   steps_.push_back([=, this, &matrix](const Pass& pass) {
-    matrix.apply(processor_, pass, x, bias.empty() ? nullptr : bias.data(), residual ? &*residual : nullptr, out,
-                 scratch_);
+    matrix.apply(processor_, pass, x, bias.empty() ? nullptr : bias.data(), residual ? &*residual : nullptr,
+                 out, scratch_);
   });
 }
 
@@ -53,8 +53,9 @@ void Program::add_rms_norm(Buffer x, std::span<const float> weight, float epsilo
 void Program::add_swiglu(Buffer gate, Buffer up, Buffer out) {
   admit(gate, out.width), admit(up, out.width), admit(out, out.width);
   steps_.push_back([=, this](const Pass& pass) {
-    for_rows(pass, out.width,
-             [&](int row) { processor_.kernels.swiglu(gate.row(row), up.row(row), out.width, out.row(row)); });
+    for_rows(pass, out.width, [&](int row) {
+      processor_.kernels.swiglu(gate.row(row), up.row(row), out.width, out.row(row));
+    });
   });
 }
 

@@ -51,7 +51,8 @@ ThreadPool::ThreadPool(int threads) : crew_(std::make_unique<Crew>()), process_(
   require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
   shares_ = std::vector<Share>(threads);
   try {
-    for (int thread = 1; thread < threads; ++thread) crew_->workers.emplace_back(&ThreadPool::work, this, thread);
+    for (int thread = 1; thread < threads; ++thread)
+      crew_->workers.emplace_back(&ThreadPool::work, this, thread);
   } catch (...) {
     stop();
     throw;
@@ -94,23 +95,26 @@ void ThreadPool::dispatch(int count, const void* task, Invoke invoke) {
   crew_->caller.wait(kCallerSpinMicroseconds, [&] { return unfinished_ == 0; });
 }
 
-int ThreadPool::claim(int share, bool from_front) {
+// Takes a quarter of what is left: few atomic operations early, and a fine balance at the end.
+std::pair<int, int> ThreadPool::claim(int share, bool from_front) {
   std::atomic<uint64_t>& range = shares_[share].range;
   for (uint64_t seen = range.load(std::memory_order_relaxed); uint32_t(seen) < seen >> 32;) {
-    if (range.compare_exchange_weak(seen, from_front ? seen + 1 : seen - (1ull << 32))) {
-      return from_front ? int(uint32_t(seen)) : int(seen >> 32) - 1;
+    const int begin = int(uint32_t(seen)), end = int(seen >> 32), count = (end - begin + 3) / 4;
+    if (range.compare_exchange_weak(seen, from_front ? seen + count : seen - (uint64_t(count) << 32))) {
+      return from_front ? std::pair(begin, begin + count) : std::pair(end - count, end);
     }
   }
-  return -1;
+  return {0, 0};
 }
 
 // The job cannot change between a claim and the report of it, so task_ is read only after a claim.
 void ThreadPool::drain(int thread) {
   int done = 0;
-  for (int offset = 0; offset < threads(); ++offset) {
-    for (int index; (index = claim((thread + offset) % threads(), offset == 0)) >= 0; ++done) {
-      invoke_(task_, index, thread);
-    }
+  for (int offset = 0; offset < threads();) {
+    const auto [begin, end] = claim((thread + offset) % threads(), offset == 0);
+    for (int index = begin; index < end; ++index) invoke_(task_, index, thread);
+    done += end - begin;
+    offset += begin == end;
   }
   if (done && unfinished_.fetch_sub(done) == done) crew_->caller.wake();
 }

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace foredraft {
@@ -59,7 +60,7 @@ class ThreadPool {
   };
 
   void dispatch(int count, const void* task, Invoke invoke);
-  int claim(int share, bool from_front);
+  std::pair<int, int> claim(int share, bool from_front);
   void drain(int thread);
   void work(int thread);
   void stop();

@@ -7,12 +7,9 @@ constexpr int kLanes = 8;
 namespace foredraft {
 namespace {
 
-#ifndef BR
-#define BR 3
-#endif
 constexpr int kAccumulators = 12;
-constexpr int kByteRows = BR;
-constexpr int kRealRows = 5;
+constexpr int kByteRows = 3;
+constexpr int kRealRows = 6;
 constexpr int kByteZero = 128;
 constexpr bool kSumsIn16Bits = true;
 
@@ -23,7 +20,8 @@ INLINE Floats widen_bf16(const void* from) {
 }
 
 INLINE Bytes narrow_to_bytes(Ints x) {
-  __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
   return Bytes(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 

@@ -54,14 +54,16 @@ INLINE void combine_rows(const uint16_t* matrix, const uint16_t* next, int row_s
     for (int i = 0; i < count; ++i) {
       __builtin_prefetch(next + i * row_stride);
       Floats row[vectors];
-      UNROLL for (int v = 0; v < vectors; ++v) row[v] = widen_f16(matrix + i * row_stride + column + v * kLanes);
+      UNROLL for (int v = 0; v < vectors; ++v) row[v] =
+          widen_f16(matrix + i * row_stride + column + v * kLanes);
       UNROLL for (int q = 0; q < Queries; ++q) {
         Floats factor = splat(factors[q][first_factor + i]);
         UNROLL for (int v = 0; v < vectors; ++v) totals[q][v] = multiply_add(row[v], factor, totals[q][v]);
       }
     }
     UNROLL for (int q = 0; q < Queries; ++q) {
-      UNROLL for (int v = 0; v < vectors; ++v) store(sums + q * sums_stride + column + v * kLanes, totals[q][v]);
+      UNROLL for (int v = 0; v < vectors; ++v)
+          store(sums + q * sums_stride + column + v * kLanes, totals[q][v]);
     }
   }
 }
@@ -96,7 +98,8 @@ void attend_together(const HeadCache& cache, const Query* queries, float* scratc
   begin = smaller(begin, shared) / kPageSlots * kPageSlots;
 
   for (int slot = begin; slot < end; slot += kPageSlots) {
-    const uint16_t* next = slot + kPageSlots < end ? keys_of(cache, slot + kPageSlots) : value_of(cache, begin);
+    const uint16_t* next =
+        slot + kPageSlots < end ? keys_of(cache, slot + kPageSlots) : value_of(cache, begin);
     combine_rows<Queries, false>(keys_of(cache, slot), next, kPageSlots, cache.head_dim, values, 0,
                                  scratch + slot, stride);
   }
@@ -130,8 +133,8 @@ void attend_together(const HeadCache& cache, const Query* queries, float* scratc
 }
 
 void attend(const HeadCache& cache, const Query* queries, int count, float* scratch, size_t stride) {
-  with_count<kQueriesAtOnce>(count,
-                             [&]<int Queries>() { attend_together<Queries>(cache, queries, scratch, stride); });
+  with_count<kQueriesAtOnce>(
+      count, [&]<int Queries>() { attend_together<Queries>(cache, queries, scratch, stride); });
 }
 
 }  // namespace

@@ -66,7 +66,8 @@ void check_linear(const Kernels& kernels, Format format, int rows, int outputs, 
     run(one, r, 1, alone);
     for (int c = 0; c < outputs; ++c) {
       const double start = bias[c] + residual[r * outputs + c];
-      want.push_back(std::inner_product(&x[r * inputs], &x[r * inputs] + inputs, &weights[c * inputs], start));
+      want.push_back(
+          std::inner_product(&x[r * inputs], &x[r * inputs] + inputs, &weights[c * inputs], start));
     }
   }
   const double tolerance[] = {0.004, 0.02, 0.11};
@@ -128,14 +129,16 @@ void check_attention(const Kernels& kernels, int heads, int kv_heads, int head_d
     std::vector<int> path;
     for (int node = row; node >= 0; node = parents[node]) path.insert(path.begin(), node);
     const int length = int(path.size());
-    for (int at = row < trunk ? row : trunk - 4; at < length; ++at) run(one, path[at], {{1, 2}, at, {-1}, 1}, alone);
+    for (int at = row < trunk ? row : trunk - 4; at < length; ++at)
+      run(one, path[at], {{1, 2}, at, {-1}, 1}, alone);
     for (int head = 0; head < heads; ++head) {
       const int column = row * width + head * head_dim, kv_column = head / (heads / kv_heads) * head_dim;
       double total = 0;
       for (int at = std::max(0, length - window); at < length; ++at) {
         const int source = path[at] * kv_width + kv_column;
         double score = 0;
-        for (int d = 0; d < head_dim; ++d) score += turned(&q[column], length - 1, d) * turned(&k[source], at, d);
+        for (int d = 0; d < head_dim; ++d)
+          score += turned(&q[column], length - 1, d) * turned(&k[source], at, d);
         const double weight = std::exp(score / std::sqrt(head_dim));
         for (int d = 0; d < head_dim; ++d) want[column + d] += weight * v[source + d];
         total += weight;
