@@ -184,7 +184,8 @@ def test_auto_backs_off_from_a_useless_drafter_and_returns_when_it_improves():
         return counting([tokens[-1] + 7 * (len(tokens) < 400)])
 
     engine = counting_engine(wrong_at_first, draft_cost=0.15)
-    assert engine.generate([0], Sampling(0, max_tokens=400), Speculation()).stats.draft_passes < 130
+    engine.generate([0], Sampling(0, max_tokens=100), Speculation())
+    assert 0 < engine.generate([0], Sampling(0, max_tokens=390), Speculation()).stats.draft_passes < 100
     reply = engine.generate([0] * 400, Sampling(0, max_tokens=1500), Speculation())
     assert sum(reply.from_draft[-100:]) > 60
 

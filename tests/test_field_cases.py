@@ -75,13 +75,16 @@ def test_every_way_of_running_gives_one_text(size):
 
 
 @pytest.mark.parametrize(
-    "penalty", [{"repetition_penalty": 1.4}, {"presence_penalty": 4}, {"frequency_penalty": 0.8}]
+    "penalty", [{"repetition_penalty": 1.4}, {"presence_penalty": 9}, {"frequency_penalty": 0.8}]
 )
 @sizes(30, 100)
 def test_penalties_count_accepted_tokens_and_forget_rejected_ones(penalty, size):
-    prompt, sampling = "Say tick forty times: tick tick tick tick", Sampling(0, max_tokens=size, **penalty)
+    prompt, sampling = (
+        "Say tick forty times:" + " tick" * 12,
+        Sampling(0, max_tokens=size, ignore_eos=True, **penalty),
+    )
     expected = real_engine().generate(prompt, sampling, PLAIN).token_ids
-    assert expected != real_engine().generate(prompt, Sampling(0, max_tokens=size)).token_ids
+    assert expected != real_engine().generate(prompt, Sampling(0, max_tokens=size, ignore_eos=True)).token_ids
     for engine, speculation in (
         (real_engine(), Speculation("fixed", ngram=False)),
         (real_engine(), Speculation("fixed", acceptance="rejection")),

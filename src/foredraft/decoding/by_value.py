@@ -52,7 +52,10 @@ def _frontier(model: Drafter, candidates: Ranked) -> dict[Tree, list[Node]]:
 
 def _hoped_for(nodes: Sequence[Node], promise: float) -> list[float]:
     """The chances of the children that a model would add. Little is left to add beside a strong lookup."""
-    unexplained = [node.chance - sum(child.chance * child.conditional for child in node.children.values()) for node in nodes]
+    unexplained = [
+        node.chance - sum(child.chance * child.conditional for child in node.children.values())
+        for node in nodes
+    ]
     return [chance * share for chance in unexplained for share in (promise, (1 - promise) * RUNNER_UP)]
 
 

@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 
-from foredraft.decoding.tree import Node
+from foredraft.decoding.tree import Guess, Node
 
 LEARNING_RATE = 0.02
 SLOPE_RATE = 0.1
-_CERTAIN = 0.995
+_ALARM = 40  # how much faster to learn when every guess errs the same way, as a broken drafter's do
+_CERTAIN = 0.99
+_NEGLIGIBLE = 0.01  # such guesses are never verified, so their luck must not flatter the rest
 
 # A lookup multiplies a model's odds for its token by 1 + LOOKUP_WEIGHT * its own odds.
 LOOKUP_WEIGHT = 0.7
@@ -19,14 +21,22 @@ class _Calibration:
 
     def __init__(self) -> None:
         self._slope, self._offset = 1.0, 0.0
+        self._recent_error = 0.0
 
     def correct(self, probability: float) -> float:
         return min(1 / (1 + math.exp(-self._slope * _log_odds(probability) - self._offset)), _CERTAIN)
 
-    def observe(self, probability: float, hit: bool) -> None:
-        step = LEARNING_RATE * (hit - self.correct(probability))
-        self._offset = min(max(self._offset + step, -6), 6)
-        self._slope = min(max(self._slope + SLOPE_RATE * step * _log_odds(probability), 0.1), 3)
+    def observe(self, guess: Guess, chosen: int) -> None:
+        offers = zip(guess.tokens, guess.probabilities, strict=True)
+        errors = [
+            ((token == chosen) - self.correct(p), _log_odds(p)) for token, p in offers if p >= _NEGLIGIBLE
+        ]
+        error = sum(error for error, _ in errors)
+        self._recent_error += (error - self._recent_error) / 5
+        rate = LEARNING_RATE * (1 + _ALARM * self._recent_error**2)
+        self._offset = min(max(self._offset + rate * error, -7), 4)
+        self._slope += LEARNING_RATE * SLOPE_RATE * sum(error * log_odds for error, log_odds in errors)
+        self._slope = min(max(self._slope, 0.5), 2)
 
 
 def _log_odds(probability: float) -> float:
@@ -61,5 +71,4 @@ class Chances:
         """Every guess at a visited node is evidence, whether or not it was verified."""
         for name, guess in node.guesses.items():
             if guess:
-                for token, probability in zip(guess.tokens, guess.probabilities, strict=True):
-                    self._calibrations[name].observe(probability, token == chosen)
+                self._calibrations[name].observe(guess, chosen)

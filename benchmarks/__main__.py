@@ -1,0 +1,63 @@
+"""python -m benchmarks [SECTION ...]: measures the figures in docs/performance.md."""
+
+import importlib
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchmarks.common import Options
+from foredraft.backends.native.hardware import cpu_name, open_processor
+from foredraft.bench.prompt_file import BUNDLED
+from foredraft.bench.report import save
+
+FORMAT_VERSION = 1
+SECTIONS = {
+    "passes": ("passes", "measure"),
+    "cases": ("cases", "measure"),
+    "footprint": ("footprint", "measure"),
+    "8b": ("footprint", "measure_8b"),
+    "accuracy": ("accuracy", "measure"),
+    "bf16": ("race", "measure_bf16"),
+    "q8": ("race", "measure_q8"),
+}
+
+
+def main(
+    sections: Annotated[
+        list[str] | None, typer.Argument(help=f"Default: all of {', '.join(SECTIONS)}.")
+    ] = None,
+    prompts: Path = BUNDLED,
+    out: Annotated[Path, typer.Option(help="A section whose result is already here is skipped.")] = Path(
+        "build/benchmarks"
+    ),
+    threads: int | None = None,
+    gguf: Annotated[
+        tuple[Path, Path] | None, typer.Option(help="Q8_0 files of 1.7B and 135M, for llama.cpp.")
+    ] = None,
+    transformers_every: Annotated[
+        int, typer.Option(help="transformers gets every nth prompt; 0 for none.")
+    ] = 1,
+) -> None:
+    if unknown := set(sections or ()) - set(SECTIONS):
+        raise typer.BadParameter(f"no section is called {unknown.pop()}")
+    processor = open_processor(threads)
+    options = Options(prompts, processor.threads, gguf, transformers_every)
+    setup = {"cpu": cpu_name(), "isa": processor.isa, "threads": processor.threads, "prompts": prompts.name}
+    out.mkdir(parents=True, exist_ok=True)
+    for section in sections or SECTIONS:
+        path = out / f"{section}.json"
+        if not path.exists():
+            module, function = SECTIONS[section]
+            # Imported only now: some need PyTorch.
+            result = getattr(importlib.import_module(f"benchmarks.{module}"), function)(options)
+            save(
+                path,
+                json.dumps({"format_version": FORMAT_VERSION, "setup": setup, **result}, indent=1).encode(),
+            )
+        print(f"{path}:\n{path.read_text()}", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)
