@@ -13,7 +13,7 @@ Ranked = list[tuple[Tree, Node]]
 # Tuned on the bundled prompts, with SmolLM2-135M drafting for 1.7B.
 LOOKUP_CHANCE = 0.15  # the least chance of a node that lookups are asked about
 EXPAND_CHANCE = 0.15  # and of one that a model is asked about
-RUNNER_UP = 0.35  # the share of the remaining probability that a model's second guess has
+RUNNER_UP = 0.5  # how good a model's second guess is, beside its first, when the first is wrong
 FORESIGHT = 1.7  # a pass is worth more than its own nodes, because it allows the next
 
 
@@ -56,7 +56,7 @@ def _hoped_for(nodes: Sequence[Node], promise: float) -> list[float]:
         node.chance - sum(child.chance * child.conditional for child in node.children.values())
         for node in nodes
     ]
-    return [chance * share for chance in unexplained for share in (promise, (1 - promise) * RUNNER_UP)]
+    return [chance * share for chance in unexplained for share in (promise, promise * (1 - promise) * RUNNER_UP)]
 
 
 def _rank(trees: Sequence[Tree]) -> Ranked:
