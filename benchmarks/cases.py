@@ -46,18 +46,21 @@ def _versus_plain(
 
 def _rename(engine: Engine) -> Result:
     source = Path(__file__).with_name("inventory.txt").read_text()
-    request = f"Rename the function total_value to stock_value. Reply with the whole file.\n\n```python\n{source}```"
+    task = "Rewrite this whole file with the function `total_value` renamed to `stock_worth` everywhere."
+    request = f"```python\n{source}```\n\n{task} Change nothing else."
     prompt, sampling = engine.encode([{"role": "user", "content": request}]), Sampling(0, max_tokens=600)
     drafting = Speculation(ngram=False, prediction=source)
     text = engine.generate(prompt, sampling, drafting).text
-    return _versus_plain(engine, [prompt], sampling, drafting, 1) | {"reply": text}
+    return _versus_plain(engine, [prompt], sampling, drafting, 1) | {
+        "renamed_correctly": source.replace("total_value", "stock_worth") in text
+    }
 
 
 def _eight_at_once(engine: Engine, prompts: list[list[int]]) -> Result:
     engine.generate_batch(prompts, Sampling(max_tokens=2))  # so that prompt time is left out
     seconds = interleave(
         {way: partial(timed, partial(engine.generate_batch, prompts, GREEDY, way)) for way in (PLAIN, AUTO)},
-        2,
+        4,
     )
     return {"speedup": sum(seconds[PLAIN]) / sum(seconds[AUTO])}
 

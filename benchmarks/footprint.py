@@ -20,7 +20,8 @@ from foredraft import Engine, Sampling
 
 LLAMA_3_8B = {
     "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
-    "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192,
+    "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
 }  # fmt: skip
 
 
@@ -40,16 +41,16 @@ def _folder(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
 
 
-def _read_files() -> None:
+def _read_files(folders: list[Path]) -> None:
     buffer = bytearray(1 << 20)
-    for model in (LARGE, SMALL):
-        with (_folder(model) / "model.safetensors").open("rb", buffering=0) as file:
+    for folder in folders:
+        with (folder / "model.safetensors").open("rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
 
 
-def _load_pair(threads: int) -> Result:
-    return {"seconds": timed(lambda: Engine.load(LARGE, SMALL, threads=threads))}
+def _load_pair(target: str | Path, draft: str | Path, threads: int) -> Result:
+    return {"seconds": timed(lambda: Engine.load(target, draft, threads=threads))}
 
 
 def _read_prompts(threads: int) -> Result:
@@ -63,10 +64,15 @@ def _read_prompts(threads: int) -> Result:
 
 
 def measure(options: Options) -> Result:
-    _read_files()  # into the page cache
+    def load(*pair: str | Path) -> float:
+        return float(_in_new_process(_load_pair, *pair, options.threads)["seconds"])
+
+    folders = [_folder(LARGE), _folder(SMALL)]
+    _read_files(folders)  # into the page cache
     ways = {
-        "read": partial(timed, _read_files),
-        "load": lambda: _in_new_process(_load_pair, options.threads)["seconds"],
+        "read": partial(timed, partial(_read_files, folders)),
+        "load by folder": partial(load, *folders),
+        "load by hub id": partial(load, LARGE, SMALL),
     }
     seconds = {name: median(runs) for name, runs in interleave(ways, 3).items()}
     return {"seconds": seconds, "prompts": _in_new_process(_read_prompts, options.threads)}
@@ -78,7 +84,8 @@ def _make_8b(folder: Path) -> Result:
     ones = np.ones(hidden, bfloat16)
     shapes = {
         "self_attn.q": (hidden, hidden), "self_attn.k": (keys, hidden), "self_attn.v": (keys, hidden),
-        "self_attn.o": (hidden, hidden), "mlp.gate": (inner, hidden), "mlp.up": (inner, hidden), "mlp.down": (hidden, inner),
+        "self_attn.o": (hidden, hidden), "mlp.gate": (inner, hidden), "mlp.up": (inner, hidden),
+        "mlp.down": (hidden, inner),
     }  # fmt: skip
     layer = {f"{name}_proj": np.resize(noise, shape) for name, shape in shapes.items()}
     layer |= {"input_layernorm": ones, "post_attention_layernorm": ones}

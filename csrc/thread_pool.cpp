@@ -25,13 +25,14 @@ void relax() {
 }  // namespace
 
 template <class Ready>
-void ThreadPool::Waiters::wait(int spin_microseconds, Ready ready) {
+void ThreadPool::Waiters::wait(int spin_microseconds, bool yields, Ready ready) {
   using Clock = std::chrono::steady_clock;
   Clock::time_point deadline = Clock::time_point::max();
   for (int spins = 1; !ready(); ++spins) {
     relax();
     if (spins % 256) continue;
     if (spins == 256) deadline = Clock::now() + std::chrono::microseconds(spin_microseconds);
+    if (yields) std::this_thread::yield();
     if (Clock::now() < deadline) continue;
     std::unique_lock lock(mutex);
     ++asleep;
@@ -92,7 +93,7 @@ void ThreadPool::dispatch(int count, const void* task, Invoke invoke) {
   ++job_;
   crew_->idle.wake();
   drain(0);
-  crew_->caller.wait(kCallerSpinMicroseconds, [&] { return unfinished_ == 0; });
+  crew_->caller.wait(kCallerSpinMicroseconds, false, [&] { return unfinished_ == 0; });
 }
 
 // Takes a quarter of what is left: few atomic operations early, and a fine balance at the end.
@@ -121,7 +122,7 @@ void ThreadPool::drain(int thread) {
 
 void ThreadPool::work(int thread) {
   for (uint32_t seen = 0;;) {
-    crew_->idle.wait(kWorkerSpinMicroseconds, [&] { return job_ != seen; });
+    crew_->idle.wait(kWorkerSpinMicroseconds, true, [&] { return job_ != seen; });
     seen = job_;
     if (stopping_) return;
     drain(thread);

@@ -46,7 +46,7 @@ class ThreadPool {
   // Where threads wait for a condition: spinning briefly, then asleep.
   struct Waiters {
     template <class Ready>
-    void wait(int spin_microseconds, Ready ready);
+    void wait(int spin_microseconds, bool yields, Ready ready);
     void wake();
 
     std::atomic<int> asleep{0};

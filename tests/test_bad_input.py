@@ -178,3 +178,16 @@ def test_the_kernels_check_their_indices(sequence):
     program.run_sequences([([0], 31, [-1], 1)])
     with pytest.raises(ValueError):
         program.run_sequences([sequence])
+
+
+def test_a_model_too_large_for_memory_fails_before_its_weights_are_read(tiny_copy):
+    edit_config(tiny_copy, hidden_size=2**17, intermediate_size=2**19, num_hidden_layers=500)
+    with pytest.raises(InputError, match="GB"):
+        Engine.load(tiny_copy)
+
+
+def test_weights_overwritten_while_in_use(tiny_copy):
+    engine = Engine.load(tiny_copy)
+    (tiny_copy / "model.safetensors").write_bytes(b"")
+    with pytest.raises(InputError, match="overwritten"):
+        engine.generate("a")

@@ -134,5 +134,6 @@ def test_text_cannot_drive_the_terminal():
 
 
 def test_the_library_needs_no_pytorch(tiny):
-    program = "import sys, foredraft as f; f.Engine.load(sys.argv[1]).generate('a'); assert 'torch' not in sys.modules"
+    program = "import sys, foredraft; foredraft.Engine.load(sys.argv[1]).generate('a')"
+    program += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program, tiny], check=True)

@@ -109,8 +109,21 @@ def test_end_tokens_min_tokens_and_stop_check(tiny_copy):
 
 
 def test_a_callback_may_not_reenter(engine):
-    with pytest.raises(InputError, match="may not call"):
-        engine.generate("a", Sampling(stop_check=lambda ids: engine.generate("b")))
+    for callback in (lambda ids: engine.generate("b"), lambda ids: engine.clear_cache()):
+        with pytest.raises(InputError, match="may not call"):
+            engine.generate("a", Sampling(seed=0, stop_check=callback))
+
+
+def test_an_interrupt_spares_a_paused_stream(engine):
+    def interrupt_late(ids):
+        if len(ids) == 30:
+            raise KeyboardInterrupt
+
+    stream = engine.stream("a", seeded(0), PLAIN)
+    first = next(stream)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate("b", seeded(1, stop_check=interrupt_late), PLAIN)
+    assert [first, *stream][-1].reply.token_ids == engine.generate("a", seeded(0)).token_ids
 
 
 def test_template_arguments_and_a_separate_template_file(tiny_copy):

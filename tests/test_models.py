@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from support import (
     MEDIUM,
     PROMPTS,
@@ -128,7 +129,7 @@ def test_a_real_rows_bits_do_not_depend_on_its_company(weights):
     assert_rows_are_independent(alone.target, together.target, alone.encode(PROMPTS[0])[:40])
 
 
-@pytest.mark.parametrize("prompts", [3, pytest.param(len(PROMPTS), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("prompts", [1, pytest.param(len(PROMPTS), marks=pytest.mark.slow)])
 def test_smollm2_is_close_to_transformers(prompts):
     model = transformers.AutoModelForCausalLM.from_pretrained(MEDIUM, dtype=torch.float32)
     engine = real_engine()
@@ -147,3 +148,18 @@ def test_chat_text_matches_transformers():
         messages, tokenize=False, add_generation_prompt=True
     )
     assert real_engine().encode(messages) == real_engine().encode(text)
+
+
+def test_yarn_extends_the_context(tiny_copy):
+    edit_config(tiny_copy, **rope("yarn", factor=4.0, original_max_position_embeddings=512))
+    assert Engine.load(tiny_copy).target.context_length == 2048
+
+
+def test_a_tied_table_may_be_stored_under_either_name(tmp_path):
+    make_checkpoint(tmp_path, tie_word_embeddings=True)
+    expected = prefill_logits(Engine.load(tmp_path).target, TOKENS)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, tmp_path / "new")
+    (tmp_path / "new").replace(tmp_path / "model.safetensors")
+    assert np.array_equal(prefill_logits(Engine.load(tmp_path).target, TOKENS), expected)

@@ -34,3 +34,13 @@ def test_every_sequence_always_reads_its_own_tokens(actions):
     for sequence in live:
         table.release(sequence)
     assert table.reserve(table.open([]), PAGES * SLOTS)
+
+
+def test_a_request_that_cannot_fit_evicts_nothing():
+    table = PageTable(PAGES, SLOTS, lambda *pages: None)
+    finished, running = table.open([]), table.open([])
+    assert table.reserve(finished, 8) and table.reserve(running, 32)
+    finished.tokens = [1] * 8
+    table.release(finished)
+    assert not table.reserve(table.open([]), 20)
+    assert table.open([1] * 8).length == 8

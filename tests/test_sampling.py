@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import assert_frequencies, prefill_logits, real_engine, user
 from toy import ArrayScores, FixedCosts, ToyEngine, ToyTarget, random_logits
 
-from foredraft import Sampling, Speculation
+from foredraft import Drafter, Guess, Sampling, Speculation
 from foredraft.decoding.noise import NOISE_SPAN, gumbel
 from foredraft.decoding.sampler import Sampler
 from foredraft.decoding.walk import accept_or_replace
@@ -157,3 +157,25 @@ def test_recorded_logits_through_both_walks(seeds):
     if seeds >= 200_000:  # the bias is too small for fewer to show
         with pytest.raises(AssertionError):
             assert_frequencies(reusing_noise, dict(enumerate(p)))
+
+
+@pytest.mark.parametrize("policy", ["fixed", "auto"])
+def test_a_custom_drafters_draws_keep_the_distribution(policy):
+    class Drawing(Drafter):
+        name, random, q = "drawing", np.random.default_rng(0), (0.5, 0.3, 0.1, 0.06, 0.04)
+
+        def cost(self, *sizes):
+            return 0.01
+
+        def propose(self, frontier):
+            draws = [int(self.random.choice(5, p=self.q)) for _, nodes in frontier for _ in nodes]
+            return [Guess([token], [self.q[token]], drawn_from=dict(enumerate(self.q))) for token in draws]
+
+    logits, prompt = random_logits(5, 2), [0, 1, 2, 3, 4, 1, 1, 3, 0, 2]
+    engine = ToyEngine(ToyTarget(logits, 5), [NgramDrafter(), Drawing()])
+    speculation = Speculation(policy, acceptance="rejection")
+    replies = [
+        engine.generate(prompt, Sampling(1.5, seed=seed, max_tokens=3), speculation) for seed in range(2500)
+    ]
+    counts = Counter(tuple(reply.token_ids) for reply in replies)
+    assert_frequencies(counts, three_token_probabilities(logits, prompt, 1.5, None))

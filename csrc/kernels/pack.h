@@ -40,6 +40,10 @@ INLINE void transpose(Floats* x, std::integer_sequence<int, Lane...> lanes) {
 }
 
 INLINE void read_column(const void* const* rows, Dtype dtype, int at, int inputs, Column& column) {
+  const size_t ahead = size_t(at + 4 * kBlock) * (dtype == Dtype::f32 ? 4 : 2);
+  for (int c = 0; c < kLanes; ++c) {
+    if (rows[c]) __builtin_prefetch(static_cast<const char*>(rows[c]) + ahead);
+  }
   for (int k = 0; k < kBlock; k += kLanes) {
     Floats square[kLanes];
     UNROLL for (int c = 0; c < kLanes; ++c) {

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from foredraft.backends.native.hardware import cpu_name, open_processor
-from foredraft.backends.native.target import WEIGHT_FORMATS, NativeTarget
+from foredraft.backends.native.loader import load_targets
+from foredraft.backends.native.ops import WEIGHT_FORMATS
 from foredraft.checkpoints.chat_template import Message
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.detokenizer import IncrementalDetokenizer
@@ -24,7 +25,6 @@ from foredraft.drafters.draft_model import ModelDrafter
 from foredraft.drafters.ngram import NgramDrafter
 from foredraft.drafters.prediction import PredictionDrafter
 from foredraft.errors import InputError
-from foredraft.models.llama_config import read_llama_config
 
 Prompt = str | Sequence[int] | Sequence[Message]
 ModelName = str | os.PathLike[str]
@@ -84,38 +84,23 @@ class Engine:
         for name, value in (("weights", weights), ("draft_weights", draft_weights or "q8")):
             if value not in tuple(WEIGHT_FORMATS):
                 raise InputError(f"{name} must be one of {', '.join(WEIGHT_FORMATS)}, not {value!r}")
-        if cache_tokens is not None and (type(cache_tokens) is not int or cache_tokens < 2):
-            raise InputError(f"cache_tokens must be a whole number from 2 up, not {cache_tokens!r}")
+        if not (draft is None or isinstance(draft, str | os.PathLike | Drafter)):
+            raise InputError(f"draft must be a hub id, a folder or a Drafter with a name, not {draft!r}")
         processor = open_processor(threads)
 
-        checkpoints = [Checkpoint(model)]
-        drafter = None
+        main = Checkpoint(model)
+        models = [(main, weights)]
         if isinstance(draft, str | os.PathLike):
-            checkpoints.append(Checkpoint(draft))
-        elif draft is None or isinstance(draft, Drafter):
-            drafter = draft
+            models.append((main.sibling(draft), draft_weights or "q8"))
+        target, *smaller = load_targets(processor, models, cache_tokens, progress)
+        draft_name: str | None
+        if isinstance(draft, str | os.PathLike):
+            draft_name = os.fspath(draft)
+            draft = ModelDrafter(smaller[0], PassCosts.measure(smaller[0]))
         else:
-            raise InputError(f"draft must be a hub id, a folder or a Drafter with a name, not {draft!r}")
-        configs = [read_llama_config(checkpoint.config, checkpoint.name) for checkpoint in checkpoints]
-        main, *others = checkpoints
-        for other in others:
-            if difference := main.tokenizer.first_difference(other.tokenizer):
-                raise InputError(
-                    f"{other.name} has another tokenizer than {main.name} ({difference}); "
-                    "draft with a model of the same family, or with n-grams alone"
-                )
-        files = [checkpoint.open_weights() for checkpoint in checkpoints]
-
-        progress(f"Loading {main.name}")
-        target = NativeTarget(processor, configs[0], files[0], WEIGHT_FORMATS[weights], cache_tokens)
-        draft_name = drafter.name if drafter else None
-        for other in others:
-            progress(f"Loading {other.name}")
-            formats = WEIGHT_FORMATS[draft_weights or "q8"]
-            small = NativeTarget(processor, configs[1], files[1], formats, cache_tokens)
-            drafter, draft_name = ModelDrafter(small, PassCosts.measure(small)), other.name
+            draft_name = draft.name if draft else None
         setup = Setup(main.name, draft_name, "native", weights, cpu_name(), processor.isa, processor.threads)
-        return cls(main, target, drafter, setup)
+        return cls(main, target, draft, setup)
 
     def encode(self, prompt: Prompt, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
         """The token ids that the model will read for this prompt."""
@@ -175,6 +160,7 @@ class Engine:
 
     def clear_cache(self) -> None:
         """Forgets the prefixes of finished requests."""
+        self._refuse_reentry()
         with self._lock:
             self.core.scheduler.sweep()
             self.target.clear_cache()
@@ -205,8 +191,6 @@ class Engine:
         return request
 
     def _run(self, requests: Sequence[Request]) -> Generator[tuple[Request, Chunk], None, None]:
-        if self._lock.locked() and self._stepping_thread == threading.get_ident():
-            raise InputError("a stop_check or a drafter may not call the engine that is running it")
         unfinished = list(requests)
         try:
             for request in requests:
@@ -232,6 +216,7 @@ class Engine:
                     self._lock.release()
 
     def _step_for(self, requests: Sequence[Request]) -> None:
+        self._refuse_reentry()
         with self._turnstile, self._lock:  # a thread that is already waiting goes first
             pass
         with self._lock:
@@ -241,6 +226,10 @@ class Engine:
                     self.core.step()
                 finally:
                     self._stepping_thread = None
+
+    def _refuse_reentry(self) -> None:
+        if self._lock.locked() and self._stepping_thread == threading.get_ident():
+            raise InputError("a stop_check or a drafter may not call the engine that is running it")
 
 
 def _one_each(options: Any, count: int) -> Sequence[Any]:

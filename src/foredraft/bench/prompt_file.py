@@ -39,7 +39,7 @@ def read_prompts(path: Path) -> list[PromptRecord]:
 
 def _json_entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
     """JSON values one after another, on however many lines each. An array gives its items."""
-    decoder, at, line = json.JSONDecoder(object_pairs_hook=_object), 0, 1
+    decoder, at, line = json.JSONDecoder(), 0, 1
     while (gap := _BETWEEN_RECORDS.match(text, at)) and gap.end() < len(text):
         line += gap.group().count("\n")
         place = f"{path}, line {line}"
@@ -54,29 +54,33 @@ def _json_entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         line += text.count("\n", gap.end(), at)
         if not isinstance(value, list):
             yield place, value
-        elif value and all(isinstance(item, dict) and "role" in item for item in value):
+        elif value and all(isinstance(item, dict) and "role" in _folded(item, place) for item in value):
             yield place, {"messages": value}
         else:
             yield from ((f"{place}, item {number}", item) for number, item in enumerate(value, 1))
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Keys match in any letter case, and a null counts as absent."""
+def _folded(entry: Any, place: str) -> Any:
+    """An object's keys match in any letter case, and a null counts as absent."""
+    if not isinstance(entry, dict):
+        return entry
     fields: dict[str, Any] = {}
-    for key, value in pairs:
+    for key, value in entry.items():
         if value is not None and fields.setdefault(key.strip().lower(), value) != value:
-            raise ValueError(f'"{key}" is given twice with different values; keep one')
+            raise InputError(f'{place}: "{key}" is given twice with different values; keep one')
     return fields
 
 
 def _record(entry: Any, place: str) -> PromptRecord:
-    fields = {"prompt": entry} if isinstance(entry, str) else entry
+    fields = {"prompt": entry} if isinstance(entry, str) else _folded(entry, place)
     keys = [key for key in _PROMPT_KEYS if key in fields] if isinstance(fields, dict) else []
     if len(keys) != 1:
         raise InputError(f'{place}: expected an object with exactly one of "prompt", "messages" and "turns"')
     value = fields[keys[0]]
     if keys == ["turns"] and isinstance(value, list) and value:
         value = value[0]  # later turns follow replies that the file does not hold
+    if isinstance(value, list):
+        value = [_folded(message, place) for message in value]
     messages: list[Message]
     if isinstance(value, str) and value.strip():
         messages = [{"role": "user", "content": value}]

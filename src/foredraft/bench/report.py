@@ -64,7 +64,8 @@ def check_destination(path: Path, *, plot: bool = False) -> None:
         raise InputError(f"the plot's name must end in one of {', '.join(PLOT_SUFFIXES)}, not {path}")
     if plot and importlib.util.find_spec("matplotlib") is None:
         raise InputError("--plot needs matplotlib; run `pip install matplotlib`")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+    written = path if os.path.exists(path) and not os.path.isfile(path) else path.parent
+    if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(written, os.W_OK):
         raise InputError(f"cannot write {path}; name a file in a folder that you can write to")
 
 

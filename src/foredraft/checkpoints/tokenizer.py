@@ -1,6 +1,7 @@
 """Text to token ids and back, exactly as `tokenizer.json` says."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,9 @@ class Tokenizer:
             raise InputError(f"{path} is missing; save the model's fast tokenizer beside its weights")
         text = read_text(path)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+            self._tokenizer = _parse(text)
         except Exception as error:  # the library raises nothing more specific
             raise InputError(f"{path} is truncated or damaged; download it again ({error})") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
 
         config = read_object_if_present(folder / "tokenizer_config.json")
         self._special_tokens = _special_tokens(read_object_if_present(folder / "special_tokens_map.json"))
@@ -62,9 +61,9 @@ class Tokenizer:
         Added tokens are exempt where both have one or either has none: siblings often name their
         control tokens differently.
         """
-        ours, theirs = self._tokenizer.get_vocab(), other._tokenizer.get_vocab()
-        if ours == theirs:
+        if self._tokenizer is other._tokenizer:
             return None
+        ours, theirs = self._tokenizer.get_vocab(), other._tokenizer.get_vocab()
         our_added = self._tokenizer.get_added_tokens_decoder()
         their_added = other._tokenizer.get_added_tokens_decoder()
         for token_id in sorted({token_id for _, token_id in ours.items() ^ theirs.items()}):
@@ -76,6 +75,14 @@ class Tokenizer:
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         require_unicode(text)
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+
+@lru_cache(maxsize=1)  # a draft model usually has the very same file
+def _parse(text: str) -> Any:
+    tokenizer = tokenizers.Tokenizer.from_str(text)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def require_unicode(text: str) -> None:

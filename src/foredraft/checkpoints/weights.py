@@ -1,6 +1,9 @@
 """Reads tensors from single or sharded safetensors files."""
 
 import json
+import os
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +39,28 @@ class Tensor:
         return np.fromfile(self.path, _DTYPES[self.dtype], count, offset=self.offset).reshape(self.shape)
 
 
+class RowReader:
+    """Reads rows of a matrix from its file when asked. A token needs one row of a very large table."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._dtype = tensor, _DTYPES[tensor.dtype]
+        self._row_bytes = tensor.shape[1] * self._dtype.itemsize
+        self._file = os.open(tensor.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        self._version = self._current_version()
+
+    def __getitem__(self, rows: Sequence[int]) -> NDArray[Any]:
+        size, start = self._row_bytes, self._tensor.offset
+        data = b"".join([os.pread(self._file, size, start + row * size) for row in rows])
+        if self._current_version() != self._version:
+            raise InputError(f"{self._tensor.path} was overwritten while in use; load the model again")
+        return np.frombuffer(data, self._dtype).reshape(len(rows), -1)
+
+    def _current_version(self) -> tuple[int, int]:
+        status = os.fstat(self._file)
+        return status.st_mtime_ns, status.st_size
+
+
 class Weights:
     """Hands out a checkpoint's tensors, checked against the shapes that the model expects."""
 
@@ -43,6 +68,9 @@ class Weights:
         self._name = source.name
         files = _weight_files(source.folder)
         source.fetch(files)
+        if not all((source.folder / file).exists() for file in files):  # an index left over from shards
+            source.fetch(["model.safetensors"])
+            files = _weight_files(source.folder)
         self._tensors = {tensor.name: tensor for file in files for tensor in _list(source.folder / file)}
         self._unused = set(self._tensors)
 

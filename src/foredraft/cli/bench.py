@@ -51,7 +51,7 @@ def bench(
             engine, records, options, drafting, lambda: progress.update(task, advance=1, refresh=True)
         )
 
-    text = json.dumps(result, indent=1)
+    text = json.dumps(json.loads(json.dumps(result), parse_constant=str), indent=1)  # JSON has no infinity
     if as_json and not file:
         print(text)
     Console(stderr=as_json and not file).print(report.table(result))

@@ -1,5 +1,6 @@
 import contextlib
 import importlib
+import io
 import sys
 from collections.abc import Iterator
 
@@ -46,7 +47,9 @@ def _lines() -> Iterator[str]:
     if interactive:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives input() editing and history
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # the tokenizer then names the bad character
     with contextlib.suppress(EOFError):
         while True:
-            if line := input("> " if interactive else "").strip():
+            if line := input("> " if interactive else "").removeprefix("\ufeff").strip():
                 yield line

@@ -66,6 +66,8 @@ class SamplingFlags:
             bias = {int(token): float(value) for token, value in pairs}
         except ValueError:
             raise InputError("--logit-bias takes a token id and a number, such as 260=-100") from None
+        if self.top_k or self.top_p is not None or self.min_p:  # asking for a filter is asking to sample
+            defaults = {**defaults, "temperature": defaults.get("temperature") or 1.0}
         return Sampling(**{**defaults, **_given(self), "logit_bias": bias})
 
 

@@ -35,10 +35,8 @@ def _asks(tree: Tree, level: list[Node], least_chance: float) -> bool:
     speculation, tip = tree.request.speculation, level[0]
     if speculation.acceptance != "rejection":
         return True
-    if any(
-        guess.confidence or guess.probabilities[0] >= _STRONG_LOOKUP
-        for guess in tip.guesses.values()
-        if guess
+    if tip.drawn() or any(
+        guess and guess.probabilities[0] >= _STRONG_LOOKUP for guess in tip.guesses.values()
     ):
         return False
     return speculation.policy != "auto" or tip.chance > least_chance
@@ -48,11 +46,8 @@ def _next_level(tree: Tree, level: list[Node], prices: Prices) -> list[Node]:
     children = [child for node in level for child in node.children.values() if not node.ended]
     speculation = tree.request.speculation
     if speculation.acceptance == "rejection" and children:
-        (tip,) = level
-        for name, guess in tip.guesses.items():
-            if guess and guess.confidence:  # a draw is verified whatever it is, and as that drafter's alone
-                tip.guesses = {name: guess}
-                return [tip.children.get(guess.tokens[0]) or tree.add(tip, guess.tokens[0])]
+        if drawn := level[0].drawn():  # it is verified whatever it is
+            return [level[0].children[drawn.tokens[0]]]
         if speculation.policy == "auto":
             children = [child for child in children if child.chance > max(prices.of_row(0), LEAST_CHANCE)]
     return sorted(children, key=lambda node: -node.chance)[: tree.max_width]

@@ -14,7 +14,6 @@ Ranked = list[tuple[Tree, Node]]
 LOOKUP_CHANCE = 0.15  # the least chance of a node that lookups are asked about
 EXPAND_CHANCE = 0.15  # and of one that a model is asked about
 RUNNER_UP = 0.5  # how good a model's second guess is, beside its first, when the first is wrong
-FORESIGHT = 1.7  # a pass is worth more than its own nodes, because it allows the next
 
 
 def grow_by_value(trees: Sequence[Tree], grower: Grower, prices: Prices) -> list[Node]:
@@ -31,9 +30,12 @@ def grow_by_value(trees: Sequence[Tree], grower: Grower, prices: Prices) -> list
         for model in grower.models:
             frontier = _frontier(model, [*((tree, tree.root) for tree in trees), *kept])
             nodes = [node for nodes in frontier.values() for node in nodes]
-            hoped_for = _hoped_for(nodes, grower.promise(model)) + [node.chance for _, node in kept]
+            promise = grower.promise(model)
+            hoped_for = _hoped_for(nodes, promise) + [node.chance for _, node in kept]
             extra_gain = prices.best_cut(sorted(hoped_for, reverse=True))[1] - gain
-            if nodes and extra_gain * FORESIGHT > prices.of_drafting(model, len(nodes)):
+            foresight = 1 + promise  # a pass is worth more than its own nodes, because it allows the next
+            catching_up = sum(prices.of_catching_up(model, tree.request) for tree in frontier)
+            if nodes and extra_gain * foresight > prices.of_drafting(model, len(nodes)) + catching_up:
                 prices.draft(model, len(nodes))
                 grower.ask(model, frontier)
                 break
@@ -56,7 +58,9 @@ def _hoped_for(nodes: Sequence[Node], promise: float) -> list[float]:
         node.chance - sum(child.chance * child.conditional for child in node.children.values())
         for node in nodes
     ]
-    return [chance * share for chance in unexplained for share in (promise, promise * (1 - promise) * RUNNER_UP)]
+    return [
+        chance * share for chance in unexplained for share in (promise, promise * (1 - promise) * RUNNER_UP)
+    ]
 
 
 def _rank(trees: Sequence[Tree]) -> Ranked:

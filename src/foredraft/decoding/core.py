@@ -33,11 +33,14 @@ class Core:
 
     def step(self) -> None:
         """One target pass. Chunks go to the requests' outboxes."""
+        involved: list[Request] = []
         try:
-            self._round(*self.scheduler.schedule())
+            decoding, reading = self.scheduler.schedule()
+            involved = [*decoding, *reading]
+            self._round(decoding, reading)
         except BaseException as error:
-            # Any of them may be half way through a commit.
-            for request in self.scheduler.running:
+            # Any of them may be half way through a commit, or through being scheduled.
+            for request in involved or self.scheduler.running:
                 request.error = RuntimeError(f"the pass that this request shared was stopped by {error!r}")
             raise
         finally:

@@ -1,6 +1,6 @@
 """Asks drafters for guesses, and grafts them onto trees."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
@@ -13,7 +13,7 @@ LEAST_CHANCE = 0.02  # under `auto`, a node less likely than this is not worth i
 
 _HOPEFUL = 0.75
 _PROMISE_RATE = 0.05
-_HOPE_RATE = 0.004
+_ROUNDS_TO_FULL_HOPE = 64
 
 
 class Grower:
@@ -23,16 +23,17 @@ class Grower:
         self._vocab_size = vocab_size
         self._chances: defaultdict[tuple[bool, str], Chances] = defaultdict(Chances)
         self._promise: defaultdict[str, float] = defaultdict(lambda: _HOPEFUL)
+        self._rounds_unasked = Counter[str]()
 
     def promise(self, drafter: Drafter) -> float:
-        """The usual chance of the drafter's best guess."""
-        return self._promise[drafter.name]
+        """The usual chance of the drafter's best guess. Hope returns while it goes unasked."""
+        usual = self._promise[drafter.name]
+        hope = min(self._rounds_unasked[drafter.name] / _ROUNDS_TO_FULL_HOPE, 1) ** 2
+        return usual + hope * max(_HOPEFUL - usual, 0)
 
     def rest_unasked(self, trees: Sequence[Tree]) -> None:
-        """Hope returns to a model that goes unasked, until it is tried again."""
         for model in self.models:
-            if not any(model.name in tree.root.guesses for tree in trees):
-                self._promise[model.name] += _HOPE_RATE * max(_HOPEFUL - self.promise(model), 0)
+            self._rounds_unasked[model.name] += not any(model.name in tree.root.guesses for tree in trees)
 
     def ask(self, drafter: Drafter, wanted: Mapping[Tree, Sequence[Node]]) -> bool:
         """One call of the drafter, for the wanted nodes that it has not seen. Says whether there were any."""
@@ -44,6 +45,7 @@ class Grower:
                     frontier.append((tree, nodes))
         if not frontier:
             return False
+        self._rounds_unasked[drafter.name] = 0
         places = [(tree, node) for tree, nodes in frontier for node in nodes]
         for (tree, node), guess in zip(places, drafter.propose(frontier), strict=True):
             node.guesses[drafter.name] = guess = guess and self._usable(guess, tree.request)
@@ -90,7 +92,8 @@ class Grower:
         self._promise[name] += _PROMISE_RATE * (
             max(chances[token] for token in guess.tokens) - self._promise[name]
         )
-        for token in sorted(chances, key=chances.__getitem__, reverse=True)[: tree.max_width]:
+        likeliest = sorted(chances, key=chances.__getitem__, reverse=True)[: tree.max_width]
+        for token in guess.tokens if guess.drawn_from else likeliest:
             if token not in node.children and not (
                 tree.prunable and node.chance * chances[token] < LEAST_CHANCE
             ):

@@ -8,8 +8,10 @@ from collections.abc import Iterable
 
 from foredraft.decoding.costs import PassCosts
 from foredraft.decoding.protocols import Drafter
+from foredraft.decoding.request import Request
 
 _MEMORY = 0.97
+_HORIZON = 128  # tokens that a request with no nearer limit is expected to have left
 
 
 class Throughput:
@@ -53,13 +55,17 @@ class Prices:
         return self._row_prices[rows]
 
     def of_drafting(self, drafter: Drafter, rows: int) -> float:
-        return self._rate * drafter.cost(rows, self._context)
+        return self._rate * drafter.cost(rows, self._context, self._requests)
+
+    def of_catching_up(self, drafter: Drafter, request: Request) -> float:
+        """This round's share of a cost that the request's later rounds profit from too."""
+        return self._rate * drafter.backlog(request) / max(min(request.tokens_left, _HORIZON) / 4, 1)
 
     def take(self, rows: int) -> None:
         self._rows += rows
 
     def draft(self, drafter: Drafter, rows: int) -> None:
-        self._draft_seconds += drafter.cost(rows, self._context)
+        self._draft_seconds += drafter.cost(rows, self._context, self._requests)
 
     def plain_passes(self) -> float:
         """How long the round takes with what has been drafted and taken, in plain passes."""

@@ -93,8 +93,15 @@ class Drafter(Protocol):
     def serves(self, request: "Request") -> bool:
         return True
 
-    def cost(self, rows: int, context: int) -> float:
-        """Seconds that `propose` takes for this many nodes. Zero marks a lookup, which is asked freely."""
+    def cost(self, rows: int, context: int, requests: int = 1) -> float:
+        """Seconds that `propose` takes for `rows` nodes of requests with `context` tokens in all.
+
+        Zero marks a lookup, which is asked freely.
+        """
+        return 0.0
+
+    def backlog(self, request: "Request") -> float:
+        """Seconds of committed tokens that it must read before it can guess for the request again."""
         return 0.0
 
     def read_prompt(self, request: "Request") -> None:

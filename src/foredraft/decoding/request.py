@@ -126,7 +126,7 @@ def _check(prompt: Sequence[int], sampling: Sampling, speculation: Speculation, 
     if len(prompt) >= target.context_length:
         raise InputError(
             f"the prompt has {len(prompt)} tokens, which leaves no room for a reply in a context of "
-            f"{target.context_length}; shorten it"
+            f"{target.context_length} (the model's, or cache_tokens if that is less); shorten it"
         )
     token_ids("stop_token_ids", sampling.stop_token_ids, target.vocab_size)
     token_ids("logit_bias", sampling.logit_bias, target.vocab_size)

@@ -23,14 +23,16 @@ class Scheduler:
     def schedule(self) -> tuple[list[Request], dict[Request, Sequence[int]]]:
         """The requests that are ready for a round, and the tokens that others must read first."""
         self.sweep()
-        for request in list(self.running):
-            while request in self.running and not _unread(request) and not self._reserve(request):
+        queue = deque(
+            request for request in self.running if not _unread(request)
+        )  # readers may catch up meanwhile
+        for request in queue:
+            while request in self.running and not self._reserve(request):
                 self._evict(next(filter(_unread, self.running), None) or next(reversed(self.running)))
 
         decoding: list[Request] = []
         reading: dict[Request, Sequence[int]] = {}
         budget = PROMPT_ROWS
-        queue = deque(request for request in self.running if not _unread(request))
         # Admitting no sooner than needed lets a request share the prefix that an earlier one has read.
         while queue or (budget and self._admit(queue)):
             request = queue.popleft()

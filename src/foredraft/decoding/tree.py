@@ -63,6 +63,10 @@ class Node:
             node = node.parent
         return tokens[::-1]
 
+    def drawn(self) -> Guess | None:
+        """The guess at what follows that was a random draw, if one was."""
+        return next((guess for guess in self.guesses.values() if guess and guess.drawn_from), None)
+
     def drafter(self) -> str:
         """Who is credited with this token."""
         assert self.parent

@@ -23,8 +23,8 @@ def walk(tree: Tree, scores: Scores, first_row: int) -> list[Node]:
         drafts = verified_children(node)
         if drafts and request.speculation.acceptance == "rejection":
             (draft,) = drafts
-            guess = node.guesses[draft.drafter()]
-            q = guess.drawn_from if guess and guess.drawn_from else {draft.token: 1.0}
+            drawn = node.drawn()
+            q = drawn.drawn_from if drawn and drawn.drawn_from else {draft.token: 1.0}
             token = accept_or_replace(
                 draft.token, q, *request.sampler.distribution(scores, row), request.verdicts
             )

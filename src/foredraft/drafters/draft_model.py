@@ -31,8 +31,13 @@ class ModelDrafter(Drafter):
         self.costs = costs
         self._drafts: dict[Request, _Draft] = {}
 
-    def cost(self, rows: int, context: int) -> float:
-        return self.costs.seconds(rows, context)
+    def cost(self, rows: int, context: int, requests: int = 1) -> float:
+        return self.costs.seconds(rows, context, requests)
+
+    def backlog(self, request: Request) -> float:
+        draft = self._drafts.get(request)
+        unread = len(request.tokens) - 1 - (draft.sequence.length + draft.pending if draft else 0)
+        return self.costs.seconds(unread, len(request.tokens)) if unread > _BACKLOG_ROWS else 0.0
 
     def read_prompt(self, request: Request) -> None:
         self._catch_up(request)

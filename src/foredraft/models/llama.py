@@ -14,10 +14,14 @@ class DecoderLayer(Generic[Value]):
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
         def linear(module: str, inputs: int, bias: bool, **outputs: int) -> Linear[Value]:
+            # The attention sink's huge activations arise in an early down projection and cancel in the
+            # last layer. On SmolLM2-360M, sparing those lowers q4's KL by a third for 4% more bytes.
+            sensitive = index == config.layers - 1 or (index < 4 and "down_proj" in outputs)
             widths = {f"{prefix}.{module}.{name}": width for name, width in outputs.items()}
             return ops.linear(
                 [weights.take(f"{name}.weight", width, inputs) for name, width in widths.items()],
                 [weights.take(f"{name}.bias", width) for name, width in widths.items() if bias],
+                sensitive=sensitive,
             )
 
         norm_widths = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
@@ -47,10 +51,10 @@ class DecoderLayer(Generic[Value]):
 class Llama(Generic[Value]):
     def __init__(self, config: LlamaConfig, ops: Ops[Value], weights: Weights) -> None:
         shape = (config.vocab_size, config.hidden_size)
-        self.embedding = weights.take("model.embed_tokens.weight", *shape)
-        # A stored output layer wins even over a config that ties it, as it does in transformers.
-        tied = config.tied_embeddings and "lm_head.weight" not in weights
-        head = self.embedding if tied else weights.take("lm_head.weight", *shape)
+        tables = ["model.embed_tokens.weight", "lm_head.weight"]
+        if config.tied_embeddings:  # either may stand for both; where both are stored, both are used
+            tables = [name for name in tables if name in weights] or tables
+        self.embedding, head = weights.take(tables[0], *shape), weights.take(tables[-1], *shape)
         self._head = ops.linear([head], sensitive=True)
         self._layers = [DecoderLayer(config, ops, weights, index) for index in range(config.layers)]
         self._norm = ops.rms_norm(weights.take("model.norm.weight", config.hidden_size), config.epsilon)

@@ -69,7 +69,9 @@ class LlamaConfig:
 
 
 def read_llama_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
-    config = Settings(values, f"{name}'s config.json")
+    # An absent window is transformers' default, and only a null turns it off.
+    defaults = {} if values.get("model_type") == "llama" else {"sliding_window": 4096}
+    config = Settings({**defaults, **values}, f"{name}'s config.json")
     family = _family(config)
     for key, neutral in _NEUTRAL.items():
         config.expect(key, *neutral)
@@ -79,7 +81,8 @@ def read_llama_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
     head_dim = config.count("head_dim", 128 if family == "qwen3" else hidden_size // heads, most=4096)
     if heads % kv_heads or head_dim % 2:
         raise InputError(f"{config.source}: num_key_value_heads must divide the heads, and head_dim be even")
-    context_length = config.count("max_position_embeddings", 2048 if family == "llama" else 32768)
+    positions = config.count("max_position_embeddings", 2048 if family == "llama" else 32768)
+    rope = read_rope(config, head_dim, positions)
     if family not in ("llama", "qwen3"):
         config.expect("attention_bias", family == "qwen2")
     if family != "llama":
@@ -93,10 +96,10 @@ def read_llama_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        windows=_windows(config, family, context_length),
-        context_length=context_length,
+        windows=_windows(config, family, rope.context_length),
+        context_length=rope.context_length,
         epsilon=config.positive("rms_norm_eps", 1e-6),
-        rope=read_rope(config, head_dim, context_length),
+        rope=rope,
         tied_embeddings=config.flag("tie_word_embeddings"),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias and family != "qwen2",

@@ -15,7 +15,8 @@ Floats = NDArray[np.floating]
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]  # radians a position, for each pair of a head's dimensions
-    amplitude: float = 1.0
+    amplitude: float
+    context_length: int
 
 
 def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
@@ -39,13 +40,15 @@ def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
         frequencies = _llama3(rope, frequencies, trained_length)
     elif kind == "yarn":
         frequencies, amplitude = _yarn(rope, frequencies, theta, trained_length)
+        # Model cards say to add YaRN and to leave max_position_embeddings as it is.
+        context_length = min(max(context_length, int(trained_length * rope.positive("factor"))), 1 << 24)
     elif kind != "default":
         raise InputError(f"{rope.source}: rope_type {kind!r} is not implemented; linear, llama3 and yarn are")
     for key in sorted(rope.unread):
         rope.expect(key)
     if not np.isfinite(frequencies).all():
         raise InputError(f"{rope.source}: these settings give no usable frequencies")
-    return Rope(tuple(frequencies.tolist()), amplitude)
+    return Rope(tuple(frequencies.tolist()), amplitude, context_length)
 
 
 def _blend(frequencies: Floats, factor: float, kept: Floats) -> Floats:
@@ -72,4 +75,4 @@ def _yarn(rope: Settings, frequencies: Floats, theta: float, trained_length: int
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     kept = 1 - (np.arange(pairs) - first) / max(last - first, 1e-3)
     amplitude = rope.positive("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    return _blend(frequencies, factor, kept), amplitude
+    return _blend(frequencies, factor, kept), amplitude * rope.positive("attn_factor", 1)

@@ -22,7 +22,10 @@ def open_processor(threads: int | None = None) -> _kernels.Processor:
         threads = default_threads()
     if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-    return _kernels.Processor(isa, threads)
+    try:
+        return _kernels.Processor(isa, threads)
+    except RuntimeError as error:
+        raise InputError(f"cannot start {threads} threads ({error}); ask for fewer") from None
 
 
 def default_threads() -> int:

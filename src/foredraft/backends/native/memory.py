@@ -7,13 +7,20 @@ import sys
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.errors import InputError
+
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 512 << 20
 
 
 def reserve(size: int, *, huge_pages: bool = True) -> NDArray[np.uint8]:
     """Zeroed and aligned. Huge pages spare the address translations that would slow a long read."""
-    block = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        block = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError:
+        raise InputError(
+            "out of memory; lower cache_tokens, or use a smaller model or weight format"
+        ) from None
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # a kernel built without them
             block.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)

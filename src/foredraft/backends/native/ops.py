@@ -21,6 +21,13 @@ from foredraft.models.ops import Linear
 
 Floats = NDArray[np.float32]
 
+# The formats of the ordinary layers and of the sensitive ones.
+WEIGHT_FORMATS = {
+    "bf16": (_kernels.Format.bf16, _kernels.Format.bf16),
+    "q8": (_kernels.Format.q8, _kernels.Format.q8),
+    "q4": (_kernels.Format.q4, _kernels.Format.q8),
+}
+
 
 class Recording:
     """A program and its buffers."""
@@ -55,9 +62,9 @@ class Traced:
 
 
 class NativeOps:
-    def __init__(self, processor: _kernels.Processor, weights: str, sensitive_weights: str) -> None:
+    def __init__(self, processor: _kernels.Processor, weight_format: str) -> None:
         self._processor = processor
-        self._formats = {False: _kernels.Format[weights], True: _kernels.Format[sensitive_weights]}
+        self._formats = WEIGHT_FORMATS[weight_format]
         self.arena = Arena()
 
     def linear(

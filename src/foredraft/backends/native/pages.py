@@ -1,7 +1,7 @@
 """Which pages of the KV cache each sequence holds, and which prefixes can be shared. No tensors."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 MAX_RETIRED = 64  # finished sequences kept for their prefixes
@@ -58,6 +58,9 @@ class PageTable:
         return sequence
 
     def reserve(self, sequence: PagedSequence, slots: int) -> bool:
+        missing = self._pages_for(slots) - len(sequence.pages)
+        if missing > len(self._free) and missing > self.pages - len(_pages_of(self.live)):
+            return False  # before any prefix is evicted in vain
         while len(sequence.pages) < self._pages_for(slots):
             page = self._take_page()
             if page is None:
@@ -80,7 +83,7 @@ class PageTable:
 
     def _take_page(self) -> int | None:
         while not self._free:
-            held = {page for known in (*self.retired, *self.live) for page in known.pages}
+            held = _pages_of((*self.retired, *self.live))
             # The lowest go first: memory that was never written stays with the system.
             self._free = [page for page in reversed(range(self.pages)) if page not in held]
             if not self._free:
@@ -88,6 +91,10 @@ class PageTable:
                     return None
                 del self.retired[0]
         return self._free.pop()
+
+
+def _pages_of(sequences: Iterable[PagedSequence]) -> set[int]:
+    return {page for sequence in sequences for page in sequence.pages}
 
 
 def _common_prefix(a: list[int], b: list[int]) -> int:

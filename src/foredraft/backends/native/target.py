@@ -6,21 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.backends.native import _kernels
-from foredraft.backends.native.hardware import memory_limit
 from foredraft.backends.native.kv_cache import KVCache, bytes_per_token
 from foredraft.backends.native.ops import Floats, NativeOps, Recording
 from foredraft.backends.native.pages import PagedSequence, PageTable
-from foredraft.checkpoints.weights import Weights
+from foredraft.checkpoints.weights import RowReader, Weights
 from foredraft.decoding.options import MAX_TREE_ROWS
 from foredraft.decoding.protocols import MAX_PASS_ROWS, Rows
-from foredraft.errors import InputError
 from foredraft.models.llama import Llama
 from foredraft.models.llama_config import LlamaConfig
-
-# The formats of the ordinary layers and of the sensitive ones.
-WEIGHT_FORMATS = {"bf16": ("bf16", "bf16"), "q8": ("q8", "q8"), "q4": ("q4", "q8")}
-
-_LEAST_DEFAULT_CACHE = 8192  # tokens, so that a model with a short context can still batch
 
 
 class NativeScores:
@@ -46,27 +39,17 @@ class NativeTarget:
         processor: _kernels.Processor,
         config: LlamaConfig,
         weights: Weights,
-        formats: tuple[str, str],
-        cache_tokens: int | None = None,
+        weight_format: str,
+        cache_tokens: int,
     ) -> None:
-        ops = NativeOps(processor, *formats)
+        ops = NativeOps(processor, weight_format)
         model = Llama(config, ops, weights)
-        self._embedding = model.embedding.read()
+        self._embedding = RowReader(model.embedding)
         self._processor = processor
         self.vocab_size = config.vocab_size
         self.weight_bytes = ops.arena.used
         self.cache_bytes_per_token = bytes_per_token(config)
 
-        fitting = (
-            max(memory_limit() - self.weight_bytes - self._embedding.nbytes, 0) // self.cache_bytes_per_token
-        )
-        if cache_tokens is None:
-            cache_tokens = min(max(config.context_length, _LEAST_DEFAULT_CACHE), fitting // 2)
-        if not 0 < cache_tokens <= fitting:
-            raise InputError(
-                f"memory holds only {fitting} tokens of KV cache beside the weights; "
-                "lower cache_tokens or use smaller weights"
-            )
         self.context_length = min(config.context_length, cache_tokens)
         pages = -(-(cache_tokens + MAX_TREE_ROWS) // _kernels.PAGE_SLOTS)
         self._cache = KVCache(config, pages)
