@@ -94,7 +94,7 @@ def measure(options: Options) -> Result:
         "360M drafting for 135M, no n-grams": _versus_plain(
             engine, prompts[::4], GREEDY, Speculation(ngram=False), 2
         ),
-        "n-grams on a story, 135M": _versus_plain(load(SMALL), story, long_story, AUTO, 4),
+        "n-grams on a story, 135M": _versus_plain(load(SMALL), story, long_story, AUTO, 16),
         "135M beside a busy process, tokens a second": _beside_a_busy_process(
             engine, Engine.load(SMALL, threads=1), story[0]
         ),

@@ -35,9 +35,8 @@ def _asks(tree: Tree, level: list[Node], least_chance: float) -> bool:
     speculation, tip = tree.request.speculation, level[0]
     if speculation.acceptance != "rejection":
         return True
-    if tip.drawn() or any(
-        guess and guess.probabilities[0] >= _STRONG_LOOKUP for guess in tip.guesses.values()
-    ):
+    surest = max((guess.probabilities[0] for guess in tip.guesses.values() if guess), default=0.0)
+    if tip.drawn() or surest >= _STRONG_LOOKUP:
         return False
     return speculation.policy != "auto" or tip.chance > least_chance
 

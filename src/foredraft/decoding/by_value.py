@@ -11,14 +11,14 @@ from foredraft.decoding.tree import Node, Tree
 Ranked = list[tuple[Tree, Node]]
 
 # Tuned on the bundled prompts, with SmolLM2-135M drafting for 1.7B.
-LOOKUP_CHANCE = 0.15  # the least chance of a node that lookups are asked about
-EXPAND_CHANCE = 0.15  # and of one that a model is asked about
-RUNNER_UP = 0.5  # how good a model's second guess is, beside its first, when the first is wrong
+_LOOKUP_CHANCE = 0.15  # the least chance of a node that lookups are asked about
+_EXPAND_CHANCE = 0.15  # and of one that a model is asked about
+_RUNNER_UP = 0.5  # how good a model's second guess is, beside its first, when the first is wrong
 
 
 def grow_by_value(trees: Sequence[Tree], grower: Grower, prices: Prices) -> list[Node]:
     def likely() -> dict[Tree, list[Node]]:
-        return {tree: [node for node in tree.nodes if node.chance >= LOOKUP_CHANCE] for tree in trees}
+        return {tree: [node for node in tree.nodes if node.chance >= _LOOKUP_CHANCE] for tree in trees}
 
     while True:
         # Lookups go first and far, so one pass of a model can judge a whole copied run.
@@ -47,7 +47,7 @@ def grow_by_value(trees: Sequence[Tree], grower: Grower, prices: Prices) -> list
 def _frontier(model: Drafter, candidates: Ranked) -> dict[Tree, list[Node]]:
     frontier: dict[Tree, list[Node]] = {}
     for tree, node in candidates:
-        if node.chance >= EXPAND_CHANCE and node.awaits(model.name) and model in tree.request.drafters:
+        if node.chance >= _EXPAND_CHANCE and node.awaits(model.name) and model in tree.request.drafters:
             frontier.setdefault(tree, []).append(node)
     return frontier
 
@@ -59,7 +59,7 @@ def _hoped_for(nodes: Sequence[Node], promise: float) -> list[float]:
         for node in nodes
     ]
     return [
-        chance * share for chance in unexplained for share in (promise, promise * (1 - promise) * RUNNER_UP)
+        chance * share for chance in unexplained for share in (promise, promise * (1 - promise) * _RUNNER_UP)
     ]
 
 

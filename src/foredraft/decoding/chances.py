@@ -5,15 +5,15 @@ from collections import defaultdict
 
 from foredraft.decoding.tree import Guess, Node
 
-LEARNING_RATE = 0.02
-SLOPE_RATE = 0.1
+_LEARNING_RATE = 0.02
+_SLOPE_RATE = 0.1
 _ALARM = 40  # how much faster to learn when every guess errs the same way, as a broken drafter's do
 _CERTAIN = 0.99
 _NEGLIGIBLE = 0.01  # such guesses are never verified, so their luck must not flatter the rest
 
-# A lookup multiplies a model's odds for its token by 1 + LOOKUP_WEIGHT * its own odds.
-LOOKUP_WEIGHT = 0.7
-UNLISTED = 0.005  # a model's probability for a looked-up token that it did not list
+# A lookup multiplies a model's odds for its token by 1 + _LOOKUP_WEIGHT * its own odds.
+_LOOKUP_WEIGHT = 0.7
+_UNLISTED = 0.005  # a model's probability for a looked-up token that it did not list
 
 
 class _Calibration:
@@ -33,9 +33,9 @@ class _Calibration:
         ]
         error = sum(error for error, _ in errors)
         self._recent_error += (error - self._recent_error) / 5
-        rate = LEARNING_RATE * (1 + _ALARM * self._recent_error**2)
+        rate = _LEARNING_RATE * (1 + _ALARM * self._recent_error**2)
         self._offset = min(max(self._offset + rate * error, -7), 4)
-        self._slope += LEARNING_RATE * SLOPE_RATE * sum(error * log_odds for error, log_odds in errors)
+        self._slope += _LEARNING_RATE * _SLOPE_RATE * sum(error * log_odds for error, log_odds in errors)
         self._slope = min(max(self._slope, 0.5), 2)
 
 
@@ -62,8 +62,8 @@ class Chances:
         unlisted = max(1 - sum(weights.values()), 1 - _CERTAIN)
         if modelled:
             for token, chance in looked_up.items():
-                odds = LOOKUP_WEIGHT * chance / (1 - chance)
-                weights[token] = weights.get(token, 0.0) * (1 + odds) + UNLISTED * odds
+                odds = _LOOKUP_WEIGHT * chance / (1 - chance)
+                weights[token] = weights.get(token, 0.0) * (1 + odds) + _UNLISTED * odds
         total = unlisted + sum(weights.values())
         return {token: weight / total for token, weight in weights.items()}
 

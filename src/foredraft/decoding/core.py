@@ -52,15 +52,7 @@ class Core:
         sequences, clock = self.scheduler.running, time.perf_counter
         start = clock()
         trees = self.planner.plan(decoding, sum(map(len, reading.values()))) if decoding else []
-        batch = [
-            Rows(
-                sequences[tree.request],
-                [node.token for node in tree.rows],
-                tree.parents(),
-                range(len(tree.rows)),
-            )
-            for tree in trees
-        ]
+        batch = [tree.to_rows(sequences[tree.request]) for tree in trees]
         for request, tokens in reading.items():
             ends_prompt = sequences[request].length + len(tokens) == len(request.tokens)
             batch.append(Rows.chain(sequences[request], tokens, [len(tokens) - 1] if ends_prompt else []))

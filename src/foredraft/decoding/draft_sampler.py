@@ -6,12 +6,12 @@ import numpy as np
 
 from foredraft.decoding.noise import gumbel
 from foredraft.decoding.options import Speculation
-from foredraft.decoding.sampler import Ids, Logits, Sampler, softmax, survivors
+from foredraft.decoding.sampler import Ids, Logits, Reals, Sampler, softmax, survivors
 from foredraft.decoding.tree import Confidence, Guess, Node
 
 # How far a drafter's logits typically are from the target's. The chance that a token wins for the
 # target is about the softmax of the drafter's scores, noise included, at this temperature.
-DISAGREEMENT = 0.7
+_DISAGREEMENT = 0.7
 
 _NOISY_CANDIDATES = 48  # noise can lift a token from well below the top
 
@@ -50,9 +50,9 @@ class DraftSampler:
             return self._draw(ids[: self._top_k], logits[: self._top_k], confidence)
         if self._temperature > 0:
             ids, best = self._rank_with_noise(ids, logits, self._sampler.position + node.depth)
-        return Guess(ids[: self._top_k].tolist(), _shares(best[: self._top_k], DISAGREEMENT), confidence)
+        return Guess(ids[: self._top_k].tolist(), _shares(best[: self._top_k], _DISAGREEMENT), confidence)
 
-    def _filter(self, ids: Ids, logits: Logits) -> tuple[Ids, np.typing.NDArray[np.float64]]:
+    def _filter(self, ids: Ids, logits: Logits) -> tuple[Ids, Reals]:
         options = self._sampler.options
         places, scaled = survivors(logits, self._temperature, options.top_k, self._top_p, options.min_p)
         return ids[places], scaled

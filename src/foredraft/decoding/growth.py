@@ -68,9 +68,7 @@ class Grower:
         offers = [
             (int(token), min(float(probability), 1.0))
             for token, probability in zip(guess.tokens, guess.probabilities, strict=True)
-            if (type(token) is int or isinstance(token, Integral))
-            and 0 <= token < self._vocab_size
-            and probability > 0
+            if isinstance(token, int | Integral) and 0 <= token < self._vocab_size and probability > 0
         ][: 1 if request.speculation.acceptance == "rejection" else None]
         if not offers:
             return None
@@ -89,14 +87,12 @@ class Grower:
             elif guess.confidence.logit_gap < speculation.min_logit_gap:
                 node.ended = "min_logit_gap"
         chances = self._chances_for(request).after(node)
-        self._promise[name] += _PROMISE_RATE * (
-            max(chances[token] for token in guess.tokens) - self._promise[name]
-        )
+        best = max(chances[token] for token in guess.tokens)
+        self._promise[name] += _PROMISE_RATE * (best - self._promise[name])
         likeliest = sorted(chances, key=chances.__getitem__, reverse=True)[: tree.max_width]
         for token in guess.tokens if guess.drawn_from else likeliest:
-            if token not in node.children and not (
-                tree.prunable and node.chance * chances[token] < LEAST_CHANCE
-            ):
+            negligible = tree.prunable and node.chance * chances[token] < LEAST_CHANCE
+            if token not in node.children and not negligible:
                 tree.add(node, token)
         for token, child in node.children.items():
             child.conditional = 0.0 if node.ended else chances[token]

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from foredraft.decoding.protocols import Handle, Rows
+
 if TYPE_CHECKING:
     from foredraft.decoding.request import Request
 
@@ -115,10 +117,9 @@ class Tree:
                 (child for child in node.children.values() if child in chosen), key=lambda n: n.chance
             )
 
-    def parents(self) -> list[int]:
-        return [
-            -1 if node.parent is None or node.parent.row is None else node.parent.row for node in self.rows
-        ]
+    def to_rows(self, sequence: Handle) -> Rows[Handle]:
+        parents = [self.rows.index(node.parent) if node.parent else -1 for node in self.rows]
+        return Rows(sequence, [node.token for node in self.rows], parents, range(len(self.rows)))
 
 
 def verified_children(node: Node) -> list[Node]:

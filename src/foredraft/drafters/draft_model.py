@@ -63,10 +63,8 @@ class ModelDrafter(Drafter):
                 guesses |= {node: sampler.guess(node, ids[i], logits[i]) for i, node in enumerate(nodes)}
                 row += len(nodes)
                 request.stats.draft_passes += 1
-            count, context = (
-                sum(len(rows.tokens) for rows in batch),
-                sum(rows.sequence.length for rows in batch),
-            )
+            count = sum(len(rows.tokens) for rows in batch)
+            context = sum(rows.sequence.length for rows in batch)
             self.costs.observe(count, context, len(batch), time.perf_counter() - start)
         return [guesses.get(node) for _, nodes in frontier for node in nodes]
 
@@ -110,11 +108,10 @@ class ModelDrafter(Drafter):
         rows = dict(draft.rows)
 
         def place(node: Node) -> int:
-            parents.append(
-                (rows[node.parent] if node.parent in rows else place(node.parent))
-                if node.parent
-                else len(tokens) - 1
-            )
+            if node.parent is None:
+                parents.append(len(tokens) - 1)
+            else:
+                parents.append(rows[node.parent] if node.parent in rows else place(node.parent))
             rows[node] = draft.pending + len(tokens)
             tokens.append(node.token)
             return rows[node]

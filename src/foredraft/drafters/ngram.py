@@ -8,7 +8,7 @@ from foredraft.decoding.tree import Guess
 
 # For each length of match, how often its latest continuation is right when there was one earlier
 # match. Counted on SmolLM2-1.7B's replies to the bundled prompts.
-RELIABILITY = {1: 0.25, 2: 0.48, 3: 0.62, 5: 0.72, 8: 0.82, 16: 0.93}
+_RELIABILITY = {1: 0.25, 2: 0.48, 3: 0.62, 5: 0.72, 8: 0.82, 16: 0.93}
 
 
 class NgramIndex:
@@ -24,7 +24,7 @@ class NgramIndex:
         followers = self._followers
         for at in range(self._indexed, len(tokens)):
             token = tokens[at]
-            for length in RELIABILITY:
+            for length in _RELIABILITY:
                 if length <= at:
                     key = hash(tuple(tokens[at - length : at]))
                     latest, streak, count = followers.get(key, (token, 0, 0))
@@ -33,7 +33,7 @@ class NgramIndex:
 
     def guess(self, recent: tuple[int, ...]) -> Guess | None:
         longest = None
-        for length, reliability in RELIABILITY.items():
+        for length, reliability in _RELIABILITY.items():
             follower = self._followers.get(hash(recent[-length:])) if length <= len(recent) else None
             if follower is None:
                 break
