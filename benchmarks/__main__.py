@@ -9,8 +9,8 @@ import typer
 
 from benchmarks.common import Options
 from foredraft.backends.native.hardware import cpu_name, open_processor
-from foredraft.bench.prompt_file import BUNDLED
-from foredraft.bench.report import save
+from foredraft.bench.compare import BUNDLED
+from foredraft.checkpoints.files import save
 
 FORMAT_VERSION = 1
 SECTIONS = {

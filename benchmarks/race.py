@@ -92,11 +92,7 @@ def _race(options: Options, weights: str) -> Result:
 
 
 def _try_settings(peer: Peer, prompts: list[list[int]], tokens: int) -> dict[str, float]:
-    runs = defaultdict(list)
-    for prompt in prompts:
-        for setting in peer.settings:
-            runs[setting].append(peer.answering(setting, tokens, False)(prompt))
-    return {setting: speed(done) for setting, done in runs.items()}
+    return {setting: speed(map(peer.answering(setting, tokens, False), prompts)) for setting in peer.settings}
 
 
 def _summary(name: str, runs: dict[str, dict[int, Run]], prompts: list[list[int]], cold: bool) -> Result:

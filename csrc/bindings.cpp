@@ -113,6 +113,10 @@ void bind_program(nb::module_& module) {
           },
           "x"_a.noconvert(), "weight"_a.noconvert(), "epsilon"_a, "out"_a.noconvert())
       .def(
+          "add_copy",
+          [](BoundProgram& self, Rows x, Rows out) { self.program.add_copy(self.hold(x), self.hold(out)); },
+          "x"_a.noconvert(), "out"_a.noconvert())
+      .def(
           "add_swiglu",
           [](BoundProgram& self, Rows gate, Rows up, Rows out) {
             self.program.add_swiglu(self.hold(gate), self.hold(up), self.hold(out));

@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "require.h"
 
@@ -47,6 +48,14 @@ void Program::add_rms_norm(Buffer x, std::span<const float> weight, float epsilo
         processor_.kernels.rms_norm(x.row(row) + at, weight.data(), length, epsilon, out.row(row) + at);
       }
     });
+  });
+}
+
+void Program::add_copy(Buffer x, Buffer out) {
+  admit(x, out.width), admit(out, out.width);
+  steps_.push_back([=](const Pass& pass) {
+    for (int row = 0; row < pass.count; ++row)
+      std::memmove(out.row(row), x.row(row), sizeof(float) * x.width);
   });
 }
 

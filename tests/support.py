@@ -9,8 +9,9 @@ import torch
 import transformers
 
 from foredraft import Engine, Speculation
-from foredraft.bench.prompt_file import BUNDLED, read_prompts
+from foredraft.bench.compare import BUNDLED
 from foredraft.decoding.protocols import Rows
+from foredraft.prompt_file import read_prompts
 
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 PLAIN = Speculation(policy="off")

@@ -4,7 +4,7 @@ import pytest
 from support import user
 
 from foredraft import InputError
-from foredraft.bench.prompt_file import read_prompts
+from foredraft.prompt_file import read_prompts
 
 TEXTS = ["Café?", "Two\u2028parts"]
 RECORDS = [{"prompt": text} for text in TEXTS]
@@ -21,6 +21,7 @@ FORMS = {
     "array": json.dumps(RECORDS, indent=2),
     "array of strings": json.dumps(TEXTS),
     "spec-bench": lines({"category": "qa", "turns": [text, "later"]} for text in TEXTS),
+    "sharegpt": lines({"id": 1, "conversations": [{"from": "Human", "value": text}]} for text in TEXTS),
     "messages": lines({"Messages": [{"ROLE": "User", "Content": text}]} for text in TEXTS),
 }
 

@@ -33,13 +33,15 @@ class Runner:
     def __init__(self, threads: int, target: str, draft: str) -> None:
         torch.set_num_threads(threads)
         transformers.logging.set_verbosity_error()
-        load = transformers.AutoModelForCausalLM.from_pretrained
-        self._models: dict[str, list[Any]] = {
-            dtype: [load(name, dtype=dtype) for name in (target, draft)] for dtype in ("bfloat16", "float32")
-        }
+        self._names = (target, draft)
+        self._models: dict[str, list[Any]] = {}
 
     def answer(self, setting: str, prompt: list[int], tokens: int, cold: bool) -> Run:
         way, dtype = SETTINGS[setting]
+        if dtype not in self._models:
+            self._models.clear()  # both types at once would take 11 GB
+            load = transformers.AutoModelForCausalLM.from_pretrained
+            self._models[dtype] = [load(name, dtype=dtype) for name in self._names]
         target, draft = self._models[dtype]
         options: dict[str, Any] = {}
         if way.startswith("assistant"):

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from foredraft.backends.native._kernels import Processor
 from foredraft.backends.native.hardware import cpu_name, open_processor
-from foredraft.backends.native.loader import load_targets
+from foredraft.backends.native.head import NativeHead
+from foredraft.backends.native.loader import load_models
 from foredraft.backends.native.ops import WEIGHT_FORMATS
 from foredraft.checkpoints.chat_template import Message
-from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.checkpoints.detokenizer import IncrementalDetokenizer
 from foredraft.checkpoints.tokenizer import Tokenizer, require_unicode
 from foredraft.decoding.core import Core
@@ -22,6 +24,7 @@ from foredraft.decoding.protocols import Drafter, Target
 from foredraft.decoding.reply import Chunk, Reply
 from foredraft.decoding.request import Request
 from foredraft.drafters.draft_model import ModelDrafter
+from foredraft.drafters.head import HeadDrafter
 from foredraft.drafters.ngram import NgramDrafter
 from foredraft.drafters.prediction import PredictionDrafter
 from foredraft.errors import InputError
@@ -43,6 +46,10 @@ class Setup:
     cpu: str
     isa: str
     threads: int
+
+    @classmethod
+    def native(cls, model: str, draft: str | None, weights: str, processor: Processor) -> "Setup":
+        return cls(model, draft, "native", weights, cpu_name(), processor.isa, processor.threads)
 
 
 class Engine:
@@ -88,19 +95,18 @@ class Engine:
             raise InputError(f"draft must be a hub id, a folder or a Drafter with a name, not {draft!r}")
         processor = open_processor(threads)
 
-        main = Checkpoint(model)
-        models = [(main, weights)]
-        if isinstance(draft, str | os.PathLike):
-            models.append((main.sibling(draft), draft_weights or "q8"))
-        target, *smaller = load_targets(processor, models, cache_tokens, progress)
-        draft_name: str | None
-        if isinstance(draft, str | os.PathLike):
-            draft_name = os.fspath(draft)
-            draft = ModelDrafter(smaller[0], PassCosts.measure(smaller[0]))
-        else:
-            draft_name = draft.name if draft else None
-        setup = Setup(main.name, draft_name, "native", weights, cpu_name(), processor.isa, processor.threads)
-        return cls(main, target, draft, setup)
+        main = Checkpoint(Description(model))
+        drafter = draft if isinstance(draft, Drafter) else None
+        described = Description(draft) if isinstance(draft, str | os.PathLike) else None
+        formats = (weights, draft_weights or "q8")
+        target, small = load_models(processor, main, described, formats, cache_tokens, progress)
+        if isinstance(small, NativeHead):
+            drafter = HeadDrafter(target, small, PassCosts.measure(small))
+        elif small:
+            drafter = ModelDrafter(small, PassCosts.measure(small))
+        draft_name = described.name if described else drafter.name if drafter else None
+        setup = Setup.native(main.name, draft_name, weights, processor)
+        return cls(main, target, drafter, setup)
 
     def encode(self, prompt: Prompt, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
         """The token ids that the model will read for this prompt."""
@@ -112,7 +118,7 @@ class Engine:
         if items is None:
             raise InputError(f"a prompt is a string, chat messages or token ids, not {type(prompt).__name__}")
         if items and all(isinstance(item, Mapping) for item in items):
-            return self.tokenizer.encode_chat(items, chat_template_kwargs or {})
+            return self.tokenizer.encode(self.tokenizer.render_chat(items, chat_template_kwargs or {}))
         return token_ids("the prompt", items, self.target.vocab_size)
 
     def generate(

@@ -3,15 +3,17 @@
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from foredraft.bench.prompt_file import PromptRecord
 from foredraft.decoding.options import Sampling, Speculation
 from foredraft.decoding.reply import Stats
 from foredraft.engine import Engine
 from foredraft.errors import InputError
+from foredraft.prompt_file import PromptRecord
 
 FORMAT_VERSION = 1
+BUNDLED = Path(__file__).with_name("prompts.jsonl")
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
 """Shows and saves a benchmark's result."""
 
-import importlib.util
 import io
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from foredraft.errors import InputError
+from foredraft.errors import InputError, require_extra
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -62,8 +60,8 @@ def check_destination(path: Path, *, plot: bool = False) -> None:
     """Fails now, and not after minutes of measuring."""
     if plot and path.suffix.lower() not in PLOT_SUFFIXES:
         raise InputError(f"the plot's name must end in one of {', '.join(PLOT_SUFFIXES)}, not {path}")
-    if plot and importlib.util.find_spec("matplotlib") is None:
-        raise InputError("--plot needs matplotlib; run `pip install matplotlib`")
+    if plot:
+        require_extra("plot", "--plot", "matplotlib")
     written = path if os.path.exists(path) and not os.path.isfile(path) else path.parent
     if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(written, os.W_OK):
         raise InputError(f"cannot write {path}; name a file in a folder that you can write to")
@@ -89,17 +87,3 @@ def plot(result: Mapping[str, Any], suffix: str) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format=suffix.lstrip(".").lower())
     return image.getvalue()
-
-
-def save(path: Path, data: bytes) -> None:
-    """Writes the whole file or leaves the old one."""
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device, which must not be replaced
-            path.write_bytes(data)
-            return
-        with tempfile.TemporaryDirectory(dir=path.resolve().parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(data)
-            draft.replace(path.resolve())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -5,26 +5,31 @@ import os
 from foredraft.checkpoints.files import read_object, read_object_if_present
 from foredraft.checkpoints.hub import Source
 from foredraft.checkpoints.tokenizer import Tokenizer
-from foredraft.checkpoints.weights import Weights
+from foredraft.checkpoints.weights import Weights, list_tensors
 from foredraft.errors import InputError
 
 
-class Checkpoint:
-    """Opening one reads only its description, so a mistake is found before any weights are fetched."""
+class Description:
+    """A model's or a head's config.json. Mistakes in it are found before any weights are fetched."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         try:
-            self._source = Source(name)
-            self.name, folder = self._source.name, self._source.folder
-            if not (folder / "config.json").exists():
+            self.source = Source(name)
+            self.name = self.source.name
+            if not (self.source.folder / "config.json").exists():
                 raise InputError(
                     f"{self.name} has no config.json; give a Hugging Face model with safetensors"
                 )
-            self.config = read_object(folder / "config.json")
-            self.generation_config = read_object_if_present(folder / "generation_config.json")
-            self.tokenizer = Tokenizer(folder)
         except OSError as error:
             raise InputError(f"cannot read {name}: {error.strerror}") from None
+        self.config = read_object(self.source.folder / "config.json")
+
+
+class Checkpoint:
+    def __init__(self, description: Description) -> None:
+        self._source, self.name, self.config = description.source, description.name, description.config
+        self.generation_config = read_object_if_present(self._source.folder / "generation_config.json")
+        self.tokenizer = Tokenizer(self._source.folder)
 
         # Any of the three places may name one that the others lack, such as the end of a turn.
         named = [self.generation_config.get("eos_token_id"), self.config.get("eos_token_id")]
@@ -33,9 +38,9 @@ class Checkpoint:
             raise InputError(f"{self.name}: eos_token_id must be a token id or a list of them")
         self.end_tokens = frozenset(token for token in [*ids, self.tokenizer.end_token] if token is not None)
 
-    def sibling(self, name: str | os.PathLike[str]) -> "Checkpoint":
+    def sibling(self, description: Description) -> "Checkpoint":
         """Opens a checkpoint that must share this one's tokenizer."""
-        other = Checkpoint(name)
+        other = Checkpoint(description)
         if difference := self.tokenizer.first_difference(other.tokenizer):
             raise InputError(
                 f"{other.name} has another tokenizer than {self.name} ({difference}); "
@@ -44,4 +49,4 @@ class Checkpoint:
         return other
 
     def open_weights(self) -> Weights:
-        return Weights(self._source)
+        return Weights(self.name, list_tensors(self._source))

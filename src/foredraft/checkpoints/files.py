@@ -1,7 +1,9 @@
-"""Reads text and JSON however an editor saved them."""
+"""Reads text and JSON however an editor saved them, and writes files whole or not at all."""
 
 import codecs
 import json
+import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -52,3 +54,23 @@ def read_object(path: Path) -> dict[str, Any]:
 
 def read_object_if_present(path: Path) -> dict[str, Any]:
     return read_object(path) if path.exists() else {}
+
+
+def save(path: Path, data: bytes) -> None:
+    """Writes the whole file or leaves the old one."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device, which must not be replaced
+            path.write_bytes(data)
+            return
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.resolve().parent) as folder:
+            with Path(folder, path.name).open("wb") as draft:
+                draft.write(data)
+                draft.flush()
+                os.fsync(draft.fileno())
+            Path(folder, path.name).replace(path.resolve())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def json_bytes(value: object) -> bytes:
+    return f"{json.dumps(value, indent=2)}\n".encode()

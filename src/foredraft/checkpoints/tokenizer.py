@@ -47,10 +47,10 @@ class Tokenizer:
         start = self._special_tokens.get("bos_token")
         return self._encode(text, add_special_tokens=not (start and text.startswith(start)))
 
-    def encode_chat(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> list[int]:
+    def render_chat(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
         if self._template is None:
             raise InputError("this model has no chat template; give the prompt as a string")
-        return self.encode(self._template.render(messages, arguments))
+        return self._template.render(messages, arguments)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))

@@ -3,10 +3,10 @@
 import json
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +17,13 @@ from foredraft.checkpoints.files import read_object
 from foredraft.checkpoints.hub import Source
 from foredraft.errors import InputError
 
-_DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
+_FLOATS = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
+_INTEGERS: dict[str, np.dtype[Any]] = {"I64": np.dtype(np.int64), "I32": np.dtype(np.int32)}
+_DTYPES: dict[str, np.dtype[Any]] = {**_FLOATS, **_INTEGERS}
+
+
+class Table(Protocol):
+    def __getitem__(self, rows: list[int], /) -> NDArray[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,33 @@ class Tensor:
     def read(self) -> NDArray[Any]:
         count = int(np.prod(self.shape))
         return np.fromfile(self.path, _DTYPES[self.dtype], count, offset=self.offset).reshape(self.shape)
+
+    def table(self) -> Table:
+        return RowReader(self)
+
+    def rows(self, rows: NDArray[np.int64]) -> "Tensor":
+        return LoadedTensor.of(self.name, self.mapped()[rows], self.path)
+
+
+@dataclass(frozen=True)
+class LoadedTensor(Tensor):
+    """A tensor in memory. Its path only says where it came from."""
+
+    values: NDArray[Any]
+
+    @classmethod
+    def of(cls, name: str, values: NDArray[Any], path: Path = Path()) -> "LoadedTensor":
+        dtype = next((key for key, dtype in _DTYPES.items() if dtype == values.dtype), str(values.dtype))
+        return cls(name, path, 0, dtype, values.shape, np.ascontiguousarray(values))
+
+    def mapped(self) -> NDArray[Any]:
+        return self.values
+
+    def read(self) -> NDArray[Any]:
+        return self.values.copy()
+
+    def table(self) -> Table:
+        return self.values
 
 
 class RowReader:
@@ -64,20 +97,16 @@ class RowReader:
 class Weights:
     """Hands out a checkpoint's tensors, checked against the shapes that the model expects."""
 
-    def __init__(self, source: Source) -> None:
-        self._name = source.name
-        files = _weight_files(source.folder)
-        source.fetch(files)
-        if not all((source.folder / file).exists() for file in files):  # an index left over from shards
-            source.fetch(["model.safetensors"])
-            files = _weight_files(source.folder)
-        self._tensors = {tensor.name: tensor for file in files for tensor in _list(source.folder / file)}
+    def __init__(self, name: str, tensors: Iterable[Tensor]) -> None:
+        self._name = name
+        self._tensors = {tensor.name: tensor for tensor in tensors}
         self._unused = set(self._tensors)
+        self.taken: dict[str, Tensor] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, integers: bool = False) -> Tensor:
         tensor = self._tensors.get(name)
         if tensor is None:
             raise InputError(f"{self._name} lacks the tensor {name}; download or export it again")
@@ -85,9 +114,11 @@ class Weights:
             raise InputError(
                 f"{self._name}: {name} has shape {tensor.shape}, but config.json implies {shape}"
             )
-        if tensor.dtype not in _DTYPES:
-            raise InputError(f"{self._name}: {name} is {tensor.dtype}; use a bf16, f16 or f32 checkpoint")
+        if tensor.dtype not in (_INTEGERS if integers else _FLOATS):
+            remedy = "it must hold integers" if integers else "use a bf16, f16 or f32 checkpoint"
+            raise InputError(f"{self._name}: {name} is {tensor.dtype}; {remedy}")
         self._unused.discard(name)
+        self.taken[name] = tensor
         return tensor
 
     def refuse_unused(self, harmless_suffixes: tuple[str, ...]) -> None:
@@ -97,6 +128,27 @@ class Weights:
             raise InputError(
                 f"{self._name} has the tensor {unused[0]}, which its config.json does not explain"
             )
+
+
+def list_tensors(source: Source) -> list[Tensor]:
+    files = _weight_files(source.folder)
+    source.fetch(files)
+    if not all((source.folder / file).exists() for file in files):  # an index left over from shards
+        source.fetch(["model.safetensors"])
+        files = _weight_files(source.folder)
+    return [tensor for file in files for tensor in _list(source.folder / file)]
+
+
+def has_safetensors(source: Source) -> bool:
+    files = _weight_files(source.folder)
+    source.fetch(files)
+    return any((source.folder / file).exists() for file in files)
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(8) == b"version ":
+            raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
 
 
 def _weight_files(folder: Path) -> list[str]:
@@ -115,13 +167,11 @@ def _list(path: Path) -> list[Tensor]:
     if not path.is_file():
         raise InputError(f"{path} is missing; the weights must be there, in safetensors form")
     try:
-        with path.open("rb") as file:
-            start = file.read(8)
-            if start == b"version ":
-                raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
-            with safe_open(path, framework="numpy"):  # checks the header against the file's size
-                header_size = int.from_bytes(start, "little")
-                header = json.loads(file.read(header_size))
+        refuse_lfs_pointer(path)
+        # safe_open checks the header against the file's size.
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            header_size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(header_size))
     except SafetensorError as error:
         raise InputError(f"{path} is truncated or damaged; download it again ({error})") from None
     except OSError as error:

@@ -7,11 +7,12 @@ from rich.console import Console
 from rich.progress import Progress
 
 from foredraft.bench import report
-from foredraft.bench.compare import compare
-from foredraft.bench.prompt_file import BUNDLED, read_prompts
+from foredraft.bench.compare import BUNDLED, compare
+from foredraft.checkpoints.files import save
 from foredraft.cli.flags import ModelFlags, SamplingFlags, SpeculationFlags
 from foredraft.cli.terminal import notes
 from foredraft.errors import InputError
+from foredraft.prompt_file import read_prompts
 
 
 def bench(
@@ -56,6 +57,6 @@ def bench(
         print(text)
     Console(stderr=as_json and not file).print(report.table(result))
     if file:
-        report.save(file, f"{text}\n".encode())
+        save(file, f"{text}\n".encode())
     if plot:
-        report.save(plot, report.plot(result, plot.suffix))
+        save(plot, report.plot(result, plot.suffix))

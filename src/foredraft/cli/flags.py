@@ -30,7 +30,7 @@ _model, _sampling, _speculation, _chat = map(_panel, ("Model", "Sampling", "Spec
 @dataclass
 class ModelFlags:
     model: Annotated[str | None, _model("Hub id or folder. Default: SmolLM2-1.7B, drafted by 135M.")] = None
-    draft: Annotated[str | None, _model("A smaller model with the same tokenizer.")] = None
+    draft: Annotated[str | None, _model("A draft head, or a smaller model with the same tokenizer.")] = None
     backend: Annotated[str, _model("auto or native.")] = "auto"
     weights: Annotated[str, _model("bf16, q8 (default) or q4.")] = "q8"
     draft_weights: Annotated[str | None, _model("The drafter's format.")] = None
@@ -86,7 +86,10 @@ class SpeculationFlags:
     draft_temperature: Annotated[float | None, _speculation("Default: the request's.")] = None
     draft_top_k: Annotated[int | None, _speculation("Tokens that a drafter considers.")] = None
     draft_top_p: Annotated[float | None, _speculation("Probability that it considers.")] = None
-    acceptance: Annotated[str | None, _speculation("exact (default) or rejection.")] = None
+    acceptance: Annotated[
+        str | None,
+        _speculation("exact (default), rejection, or hot, which can change the text and may save no time."),
+    ] = None
 
     def speculation(self) -> Speculation:
         given = _given(self)

@@ -47,7 +47,7 @@ def grow_by_value(trees: Sequence[Tree], grower: Grower, prices: Prices) -> list
 def _frontier(model: Drafter, candidates: Ranked) -> dict[Tree, list[Node]]:
     frontier: dict[Tree, list[Node]] = {}
     for tree, node in candidates:
-        if node.chance >= _EXPAND_CHANCE and node.awaits(model.name) and model in tree.request.drafters:
+        if node.chance >= _EXPAND_CHANCE and node.awaits(model) and model in tree.request.drafters:
             frontier.setdefault(tree, []).append(node)
     return frontier
 

@@ -59,11 +59,13 @@ class Core:
         context = sum(rows.sequence.length for rows in batch)
         drafted = clock()
         scores = self._target.extend(batch)
+        drafted_hot = any(rows.hot and len(rows.tokens) > 1 for rows in batch)
+        hot_scores = self._target.hot_scores() if drafted_hot else scores
         verified = clock()
 
         row, paths = 0, []
         for tree in trees:
-            if path := self._verify(tree, scores, row):
+            if path := self._verify(tree, scores, hot_scores, row):
                 paths.append((tree, path))
             row += len(tree.rows)
         walked = clock()
@@ -86,10 +88,10 @@ class Core:
             if rows.wanted and not request.error:
                 request.publish()
 
-    def _verify(self, tree: Tree, scores: Scores, first_row: int) -> list[Node]:
+    def _verify(self, tree: Tree, scores: Scores, hot_scores: Scores, first_row: int) -> list[Node]:
         request = tree.request
         try:
-            path = walk(tree, scores, first_row)
+            path = walk(tree, scores, hot_scores, first_row)
         except Exception as error:  # its own stop_check or options, which must not harm the others
             request.error = error
             return []

@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from foredraft.decoding.protocols import Rows, Target
+from foredraft.decoding.protocols import Model, Rows
 
 _SHARPNESS = 4  # of the bend where arithmetic takes over from reading; fits the native kernels on Zen 3
 _LEARNING_RATE = 0.06
@@ -18,7 +18,7 @@ class PassCosts:
         self.reading, self.per_row, self.per_context = reading, per_row, per_context
 
     @classmethod
-    def measure(cls, model: Target[Any]) -> "PassCosts":
+    def measure(cls, model: Model[Any]) -> "PassCosts":
         sequence = model.open([])
 
         def timed(rows: int) -> float:

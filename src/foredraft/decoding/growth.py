@@ -40,7 +40,7 @@ class Grower:
         frontier = []
         for tree, candidates in wanted.items():
             if drafter in tree.request.drafters:
-                nodes = [node for node in candidates if node.awaits(drafter.name)]
+                nodes = [node for node in candidates if node.awaits(drafter)]
                 if nodes:
                     frontier.append((tree, nodes))
         if not frontier:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,8 @@ class Rows(Generic[Handle]):
     tokens: Sequence[int]
     parents: Sequence[int]  # among all its uncommitted rows; -1 is the last committed token
     wanted: Sequence[int]  # which of `tokens` need logits
+    states: Sequence[Any] = ()  # for a head, one with each token
+    hot: bool = False  # whether most of the wanted rows will need only `hot_scores`
 
     @classmethod
     def chain(cls, sequence: Handle, tokens: Sequence[int], wanted: Sequence[int] = ()) -> "Rows[Handle]":
@@ -49,15 +51,13 @@ class Scores(Protocol):
         """An array that the caller may change."""
 
 
-class Target(Protocol[Handle]):
-    """A model with its KV cache. A draft model is one too."""
+class Model(Protocol[Handle]):
+    """A model or a head, with its KV cache."""
 
     vocab_size: int
-    context_length: int
-    scores_trees: bool
 
-    def open(self, tokens: Sequence[int]) -> Handle:
-        """A sequence that starts with as much of `tokens` as the prefix cache holds."""
+    def open(self, tokens: Sequence[int], origin: int = 0) -> Handle:
+        """A sequence that starts with as much of `tokens` as the prefix cache holds under this origin."""
 
     def reserve(self, sequence: Handle, slots: int) -> bool:
         """Makes room for this many rows in all, or says that the cache is full."""
@@ -72,6 +72,32 @@ class Target(Protocol[Handle]):
         """Gives the sequence's committed tokens to the prefix cache."""
 
     def clear_cache(self) -> None: ...
+
+
+class Target(Model[Handle], Protocol[Handle]):
+    """A language model. A draft model is one too."""
+
+    context_length: int
+    scores_trees: bool
+    hot_vocabulary: NDArray[np.int64] | None  # its head's tokens and its end tokens, if it has a head
+
+    def captured(self, sequence: Handle, start: int, stop: int) -> Any:
+        """The hidden states that its head reads, at these committed positions."""
+
+    def hot_scores(self) -> Scores:
+        """The last pass's scores, over `hot_vocabulary` alone."""
+
+
+class Head(Model[Handle], Protocol[Handle]):
+    """Reads a state with each token: one fused from the target's, or one of its own."""
+
+    span: int  # how many rows back it can see
+
+    def fuse(self, captured: Any) -> Any:
+        """A state for each of the target's positions."""
+
+    def next_states(self) -> Any:
+        """For each wanted row of the last pass, the state that its children read."""
 
 
 Frontier = Sequence[tuple["Tree", Sequence["Node"]]]
@@ -91,6 +117,10 @@ class Drafter(Protocol):
         """A guess at what follows each node, in order. None means no opinion."""
 
     def serves(self, request: "Request") -> bool:
+        return True
+
+    def can_follow(self, node: "Node") -> bool:
+        """Whether it can be asked about this node yet."""
         return True
 
     def cost(self, rows: int, context: int, requests: int = 1) -> float:

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+import warnings
 from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -49,6 +50,7 @@ class Request:
         self.draft_sampler = DraftSampler(self.sampler, speculation, target.vocab_size)
         self.verdicts = np.random.default_rng([seed % 2**64, 1])  # rejection sampling's own stream
 
+        self.sequence: Any = None  # the target's, while the request is running
         self.outbox: deque[Chunk] = deque()
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
@@ -133,4 +135,6 @@ def _check(prompt: Sequence[int], sampling: Sampling, speculation: Speculation, 
     if sampling.json_schema is not None or sampling.regex is not None:
         raise InputError("json_schema and regex are not implemented; leave them unset")
     if speculation.acceptance == "hot":
-        raise InputError('acceptance="hot" needs a draft head, which is not implemented; use "exact"')
+        if target.hot_vocabulary is None or sampling.temperature:
+            raise InputError('acceptance="hot" needs a draft head and temperature 0; use "exact"')
+        warnings.warn('acceptance="hot" can change the text, and may save no time', stacklevel=2)

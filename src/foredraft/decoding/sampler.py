@@ -60,6 +60,13 @@ class Sampler:
         ids, scaled = self._survivors(scores, row)
         return int(ids[np.argmax(scaled + gumbel(self.seed, self.position, ids))])
 
+    def choose_among(self, scores: Scores, row: int) -> int:
+        """The greedy choice from scores of some tokens only, or -1 if it may choose none of them."""
+        if not self.adjusts:
+            return int(scores.top([row], 1)[0][0, 0])
+        logits = self.adjust(scores.logits(row))
+        return int(logits.argmax()) if logits.max() > -np.inf else -1
+
     def distribution(self, scores: Scores, row: int) -> tuple[Ids, Reals]:
         """What `choose` draws from."""
         ids, scaled = self._survivors(scores, row)

@@ -64,7 +64,7 @@ class Scheduler:
         while len(self.running) >= self._max_batch:
             if not self._evict_unread():
                 return False
-        self.running[request] = self._target.open(request.tokens[:-1])
+        self.running[request] = request.sequence = self._target.open(request.tokens[:-1])
         while not self._reserve(request):
             if not self._evict_unread():
                 self._target.release(self.running.pop(request))

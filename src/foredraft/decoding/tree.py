@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from foredraft.decoding.protocols import Handle, Rows
+from foredraft.decoding.protocols import Drafter, Handle, Rows
 
 if TYPE_CHECKING:
     from foredraft.decoding.request import Request
@@ -54,8 +54,8 @@ class Node:
         self.ended: str | None = None  # why nothing may follow
         self.row: int | None = None  # its place among the rows that the target verifies
 
-    def awaits(self, drafter: str) -> bool:
-        return not self.ended and drafter not in self.guesses
+    def awaits(self, drafter: Drafter) -> bool:
+        return not self.ended and drafter.name not in self.guesses and drafter.can_follow(self)
 
     def path(self) -> list[int]:
         """The drafted tokens that lead here, this one included."""
@@ -119,7 +119,8 @@ class Tree:
 
     def to_rows(self, sequence: Handle) -> Rows[Handle]:
         parents = [self.rows.index(node.parent) if node.parent else -1 for node in self.rows]
-        return Rows(sequence, [node.token for node in self.rows], parents, range(len(self.rows)))
+        hot = self.request.speculation.acceptance == "hot"
+        return Rows(sequence, [node.token for node in self.rows], parents, range(len(self.rows)), hot=hot)
 
 
 def verified_children(node: Node) -> list[Node]:

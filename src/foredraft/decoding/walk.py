@@ -9,7 +9,7 @@ from foredraft.decoding.sampler import Ids, Reals
 from foredraft.decoding.tree import Node, Tree, verified_children
 
 
-def walk(tree: Tree, scores: Scores, first_row: int) -> list[Node]:
+def walk(tree: Tree, scores: Scores, hot_scores: Scores, first_row: int) -> list[Node]:
     """Commits a token at each node from the root down, and returns the nodes visited.
 
     Under exact acceptance each token is the sampler's own choice from the row that plain decoding
@@ -21,7 +21,12 @@ def walk(tree: Tree, scores: Scores, first_row: int) -> list[Node]:
         row = first_row + node.row
         path.append(node)
         drafts = verified_children(node)
-        if drafts and request.speculation.acceptance == "rejection":
+        last = False
+        if drafts and request.speculation.acceptance == "hot":
+            token = request.sampler.choose_among(hot_scores, row)
+            if last := all(draft.token != token for draft in drafts):
+                token = request.sampler.choose(scores, row)
+        elif drafts and request.speculation.acceptance == "rejection":
             (draft,) = drafts
             drawn = node.drawn()
             q = drawn.drawn_from if drawn and drawn.drawn_from else {draft.token: 1.0}
@@ -32,7 +37,7 @@ def walk(tree: Tree, scores: Scores, first_row: int) -> list[Node]:
             token = request.sampler.choose(scores, row)
         child = next((draft for draft in drafts if draft.token == token), None)
         request.commit(token, scores, row, child.drafter() if child else None)
-        if child is None or request.finish_reason:
+        if child is None or last or request.finish_reason:
             return path
         node = child
 

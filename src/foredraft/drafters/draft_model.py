@@ -1,6 +1,5 @@
 """Guesses with a smaller model that shares the target's tokenizer."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +8,7 @@ from foredraft.decoding.costs import PassCosts
 from foredraft.decoding.protocols import Drafter, Frontier, Rows, Target
 from foredraft.decoding.request import Request
 from foredraft.decoding.tree import Guess, Node, Tree
-
-_BACKLOG_ROWS = 6  # unread tokens that may ride along with a request's first pass of a round
-_READING_ROWS = 128
+from foredraft.drafters.scoring import BACKLOG_ROWS, READING_ROWS, Asked, known_to, score_nodes
 
 
 @dataclass
@@ -37,35 +34,20 @@ class ModelDrafter(Drafter):
     def backlog(self, request: Request) -> float:
         draft = self._drafts.get(request)
         unread = len(request.tokens) - 1 - (draft.sequence.length + draft.pending if draft else 0)
-        return self.costs.seconds(unread, len(request.tokens)) if unread > _BACKLOG_ROWS else 0.0
+        return self.costs.seconds(unread, len(request.tokens)) if unread > BACKLOG_ROWS else 0.0
 
     def read_prompt(self, request: Request) -> None:
         self._catch_up(request)
 
     def propose(self, frontier: Frontier) -> list[Guess | None]:
-        batch: list[Rows[Any]] = []
-        scored: list[tuple[Request, list[Node]]] = []
+        asked: list[Asked] = []
         for tree, nodes in frontier:
             fitting = [
                 node for node in nodes if len(tree.request.tokens) + node.depth <= self.model.context_length
             ]
             if fitting and (rows := self._rows_for(tree.request, fitting)):
-                batch.append(rows)
-                scored.append((tree.request, fitting))
-
-        guesses: dict[Node, Guess | None] = {}
-        if batch:
-            start, row = time.perf_counter(), 0
-            scores = self.model.extend(batch)
-            for request, nodes in scored:
-                sampler = request.draft_sampler
-                ids, logits = scores.top(range(row, row + len(nodes)), sampler.candidates)
-                guesses |= {node: sampler.guess(node, ids[i], logits[i]) for i, node in enumerate(nodes)}
-                row += len(nodes)
-                request.stats.draft_passes += 1
-            count = sum(len(rows.tokens) for rows in batch)
-            context = sum(rows.sequence.length for rows in batch)
-            self.costs.observe(count, context, len(batch), time.perf_counter() - start)
+                asked.append((tree.request, fitting, rows))
+        guesses = score_nodes(self.model, self.costs, asked)
         return [guesses.get(node) for _, nodes in frontier for node in nodes]
 
     def commit(self, tree: Tree, path: Sequence[Node]) -> None:
@@ -88,12 +70,12 @@ class ModelDrafter(Drafter):
         if length > self.model.context_length:
             return None
         if request not in self._drafts:
-            self._drafts[request] = _Draft(self.model.open(self._known(request.tokens[:-1])))
+            self._drafts[request] = _Draft(self.model.open(known_to(self.model, request.tokens[:-1])))
         draft = self._drafts[request]
         if not self.model.reserve(draft.sequence, length):
             return None
-        while length - 1 - (read := draft.sequence.length) > _BACKLOG_ROWS:
-            tokens = self._known(request.tokens[read : min(read + _READING_ROWS, length - 1)])
+        while length - 1 - (read := draft.sequence.length) > BACKLOG_ROWS:
+            tokens = known_to(self.model, request.tokens[read : min(read + READING_ROWS, length - 1)])
             self.model.extend([Rows.chain(draft.sequence, tokens)])
             self.model.keep(draft.sequence, range(len(tokens)))
         return draft
@@ -120,8 +102,4 @@ class ModelDrafter(Drafter):
         if not self.model.reserve(draft.sequence, draft.sequence.length + draft.pending + len(tokens)):
             return None
         draft.rows, draft.pending = rows, draft.pending + len(tokens)
-        return Rows(draft.sequence, self._known(tokens), parents, wanted)
-
-    def _known(self, tokens: Sequence[int]) -> list[int]:
-        """Replaces ids from the target's padding, which this model may lack."""
-        return [token if token < self.model.vocab_size else 0 for token in tokens]
+        return Rows(draft.sequence, known_to(self.model, tokens), parents, wanted)

@@ -1,15 +1,24 @@
 """The Llama-style decoder, which is also Mistral, Qwen2, Qwen3 and SmolLM2."""
 
+from collections.abc import Sequence
 from typing import Generic
 
-from foredraft.checkpoints.weights import Weights
+from foredraft.checkpoints.weights import Tensor, Weights
 from foredraft.models.llama_config import LlamaConfig
 from foredraft.models.ops import Attention, Linear, Ops, Value
 
 
 class DecoderLayer(Generic[Value]):
-    def __init__(self, config: LlamaConfig, ops: Ops[Value], weights: Weights, index: int) -> None:
-        prefix = f"model.layers.{index}"
+    def __init__(
+        self,
+        config: LlamaConfig,
+        ops: Ops[Value],
+        weights: Weights,
+        prefix: str,
+        index: int,
+        streams: int = 1,
+    ) -> None:
+        """Its attention reads `streams` vectors of the hidden size, side by side."""
         hidden, inner = config.hidden_size, config.intermediate_size
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
@@ -27,11 +36,13 @@ class DecoderLayer(Generic[Value]):
         norm_widths = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
         if config.qk_norm:
             norm_widths |= {"self_attn.q_norm": config.head_dim, "self_attn.k_norm": config.head_dim}
-        self._attention_norm, self._mlp_norm, *self._head_norms = (
+        self.input_norm, self._mlp_norm, *self._head_norms = (
             ops.rms_norm(weights.take(f"{prefix}.{name}.weight", width), config.epsilon)
             for name, width in norm_widths.items()
         )
-        self._qkv = linear("self_attn", hidden, config.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys)
+        self._qkv = linear(
+            "self_attn", streams * hidden, config.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys
+        )
         self._output = linear("self_attn", queries, config.output_bias, o_proj=hidden)
         self._gate_up = linear("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner)
         self._down = linear("mlp", inner, config.mlp_bias, down_proj=hidden)
@@ -39,7 +50,11 @@ class DecoderLayer(Generic[Value]):
         self._qkv_widths, self._mlp_widths = (queries, keys, keys), (inner, inner)
 
     def __call__(self, x: Value, attention: Attention[Value]) -> Value:
-        queries, keys, values = self._ops.split(self._qkv(self._attention_norm(x)), self._qkv_widths)
+        return self.update(x, self.input_norm(x), attention)
+
+    def update(self, x: Value, normed: Value, attention: Attention[Value]) -> Value:
+        """Adds attention over `normed` to `x`, and then the MLP."""
+        queries, keys, values = self._ops.split(self._qkv(normed), self._qkv_widths)
         if self._head_norms:
             query_norm, key_norm = self._head_norms
             queries, keys = query_norm(queries), key_norm(keys)
@@ -48,23 +63,38 @@ class DecoderLayer(Generic[Value]):
         return self._down(self._ops.swiglu(gate, up), residual=x)
 
 
+class Tables:
+    """The tensors at a model's two ends, which draft heads borrow or start from."""
+
+    def __init__(self, config: LlamaConfig, weights: Weights) -> None:
+        shape = (config.vocab_size, config.hidden_size)
+        names = ["model.embed_tokens.weight", "lm_head.weight"]
+        if config.tied_embeddings:  # either may stand for both; where both are stored, both are used
+            names = [name for name in names if name in weights] or names
+        self.embedding: Tensor = weights.take(names[0], *shape)
+        self.output: Tensor = weights.take(names[-1], *shape)
+        self.norm: Tensor = weights.take("model.norm.weight", config.hidden_size)
+
+
 class Llama(Generic[Value]):
     def __init__(self, config: LlamaConfig, ops: Ops[Value], weights: Weights) -> None:
-        shape = (config.vocab_size, config.hidden_size)
-        tables = ["model.embed_tokens.weight", "lm_head.weight"]
-        if config.tied_embeddings:  # either may stand for both; where both are stored, both are used
-            tables = [name for name in tables if name in weights] or tables
-        self.embedding, head = weights.take(tables[0], *shape), weights.take(tables[-1], *shape)
-        self._head = ops.linear([head], sensitive=True)
-        self._layers = [DecoderLayer(config, ops, weights, index) for index in range(config.layers)]
-        self._norm = ops.rms_norm(weights.take("model.norm.weight", config.hidden_size), config.epsilon)
+        self.tables = Tables(config, weights)
+        self.output = ops.linear([self.tables.output], sensitive=True)
+        self._layers = [
+            DecoderLayer(config, ops, weights, f"model.layers.{index}", index)
+            for index in range(config.layers)
+        ]
+        self.norm = ops.rms_norm(self.tables.norm, config.epsilon)
         weights.refuse_unused(harmless_suffixes=("rotary_emb.inv_freq",))
 
-    def hidden(self, embeddings: Value, attention: Attention[Value]) -> Value:
-        x = embeddings
-        for layer in self._layers:
+    def hidden(
+        self, embeddings: Value, attention: Attention[Value], captures: Sequence[int] = ()
+    ) -> tuple[Value, list[Value]]:
+        """The last layer's output, and the inputs of `captures`, in which `layers` means that output."""
+        x, inputs = embeddings, {}
+        for index, layer in enumerate(self._layers):
+            if index in captures:
+                inputs[index] = x
             x = layer(x, attention)
-        return x
-
-    def logits(self, hidden: Value) -> Value:
-        return self._head(self._norm(hidden))
+        inputs[len(self._layers)] = x
+        return x, [inputs[index] for index in captures]

@@ -1,21 +1,32 @@
-"""The f16 memory of the KV cache, and attention over it."""
+"""The f16 memory of the KV cache, and attention over it.
+
+A slot also keeps the hidden states that a draft head reads. They are then at hand for every cached
+token, whoever cached it, so a head can sit out any number of rounds and catch up in one pass.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
 
 from foredraft.backends.native import _kernels
 from foredraft.backends.native._kernels import PAGE_SLOTS
 from foredraft.backends.native.memory import reserve
-from foredraft.backends.native.ops import Traced
+from foredraft.backends.native.ops import Floats, Traced
 from foredraft.models.llama_config import LlamaConfig
 
 
-def bytes_per_token(config: LlamaConfig) -> int:
+def bytes_per_token(config: LlamaConfig, captures: int = 0) -> int:
     width = config.head_dim + _kernels.CachedAttention.value_width(config.head_dim)
-    return 2 * config.layers * config.kv_heads * width
+    return 2 * (config.layers * config.kv_heads * width + captures * config.hidden_size)
 
 
 class KVCache:
-    def __init__(self, config: LlamaConfig, pages: int) -> None:
+    def __init__(self, config: LlamaConfig, pages: int, captures: int) -> None:
+        # Not f16, which the attention sink's states overflow in some models.
+        states = reserve(2 * pages * PAGE_SLOTS * captures * config.hidden_size).view(bfloat16)
+        self._states = states.reshape(pages, PAGE_SLOTS, captures, config.hidden_size)
         memory = reserve(pages * PAGE_SLOTS * bytes_per_token(config)).view(np.uint16)
         self._pages = memory.reshape(pages, -1)
         heads = memory.reshape(pages, config.layers * config.kv_heads, -1)
@@ -46,8 +57,23 @@ class KVCache:
 
     def copy_page(self, source: int, destination: int) -> None:
         self._pages[destination] = self._pages[source]
+        self._states[destination] = self._states[source]
+
+    def store_states(self, pages: list[int], start: int, captured: Sequence[Floats]) -> None:
+        places = _places(pages, start, start + len(captured[0]))
+        self._states[places] = np.stack(captured, axis=1)
+
+    def states(self, pages: list[int], start: int, stop: int) -> Floats:
+        """[slot, captures * hidden size]"""
+        return np.asarray(self._states[_places(pages, start, stop)].reshape(stop - start, -1), np.float32)
 
     def move_slot(self, pages: list[int], source: int, destination: int) -> None:
         old, new = ((pages[slot // PAGE_SLOTS], slot % PAGE_SLOTS) for slot in (source, destination))
         self._keys[new] = self._keys[old]
         self._values[new] = self._values[old]
+        self._states[new] = self._states[old]
+
+
+def _places(pages: list[int], start: int, stop: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    page, slot = np.divmod(np.arange(start, stop), PAGE_SLOTS)
+    return np.array(pages)[page], slot

@@ -99,6 +99,13 @@ class NativeOps:
             for width, end in zip(widths, ends, strict=True)
         ]
 
+    def concat(self, parts: Sequence[Traced]) -> Traced:
+        widths = [part.width for part in parts]
+        out = parts[0].recording.new_value(sum(widths))
+        for part, place in zip(parts, self.split(out, widths), strict=True):
+            out.recording.program.add_copy(part.buffer, place.buffer)
+        return out
+
     def swiglu(self, gate: Traced, up: Traced) -> Traced:
         out = gate.recording.new_value(gate.width)
         gate.recording.program.add_swiglu(gate.buffer, up.buffer, out.buffer)

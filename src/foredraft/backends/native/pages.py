@@ -15,6 +15,7 @@ class PagedSequence:
     pages: list[int] = field(default_factory=list)
     pending: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
+    origin: int = 0  # stands for whatever else its rows depend on
 
     @property
     def length(self) -> int:
@@ -36,10 +37,11 @@ class PageTable:
         self.retired: list[PagedSequence] = []  # least recently used first
         self._free: list[int] = []
 
-    def open(self, tokens: Sequence[int]) -> PagedSequence:
-        """A sequence that holds the longest known prefix of `tokens`."""
-        wanted, sequence = list(tokens), PagedSequence()
-        matches = [(_common_prefix(known.tokens, wanted), known) for known in (*self.retired, *self.live)]
+    def open(self, tokens: Sequence[int], origin: int = 0) -> PagedSequence:
+        """A sequence that holds the longest prefix of `tokens` known with this origin."""
+        wanted, sequence = list(tokens), PagedSequence(origin=origin)
+        kin = (known for known in (*self.retired, *self.live) if known.origin == origin)
+        matches = [(_common_prefix(known.tokens, wanted), known) for known in kin]
         self.live.add(sequence)
         length, source = max(matches, key=lambda match: match[0], default=(0, sequence))
         if length and source in self.retired:
@@ -70,7 +72,11 @@ class PageTable:
 
     def release(self, sequence: PagedSequence) -> None:
         del sequence.pages[self._pages_for(sequence.length) :]
-        longer = [known for known in self.retired if known.tokens != sequence.tokens[: known.length]]
+        longer = [
+            known
+            for known in self.retired
+            if known.origin != sequence.origin or known.tokens != sequence.tokens[: known.length]
+        ]
         self.retired = [*longer, sequence][-MAX_RETIRED:] if sequence.tokens else self.retired
         self.live.discard(sequence)
         self._free = []

@@ -1,39 +1,23 @@
 """A Llama-style model on the native kernels, as a `Target`."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from foredraft.backends.native import _kernels
-from foredraft.backends.native.kv_cache import KVCache, bytes_per_token
-from foredraft.backends.native.ops import Floats, NativeOps, Recording
-from foredraft.backends.native.pages import PagedSequence, PageTable
-from foredraft.checkpoints.weights import RowReader, Weights
-from foredraft.decoding.options import MAX_TREE_ROWS
-from foredraft.decoding.protocols import MAX_PASS_ROWS, Rows
+from foredraft.backends.native.kv_cache import bytes_per_token
+from foredraft.backends.native.ops import Floats, NativeOps
+from foredraft.backends.native.paged_model import PagedModel
+from foredraft.backends.native.pages import PagedSequence
+from foredraft.backends.native.scores import Ids, NativeScores, Stage, SubsetScores
+from foredraft.checkpoints.weights import Weights
+from foredraft.decoding.protocols import Rows, Scores
 from foredraft.models.llama import Llama
 from foredraft.models.llama_config import LlamaConfig
 
 
-class NativeScores:
-    def __init__(self, processor: _kernels.Processor, logits: Floats) -> None:
-        self._processor = processor
-        self._logits = logits
-
-    def top(self, rows: Sequence[int], k: int) -> tuple[NDArray[np.int64], Floats]:
-        shape = (len(rows), min(k, self._logits.shape[1]))
-        ids, values = np.empty(shape, np.int64), np.empty(shape, np.float32)
-        self._processor.top_k(self._logits, rows, ids, values)
-        return ids, values
-
-    def logits(self, row: int) -> Floats:
-        return np.array(self._logits[row])
-
-
-class NativeTarget:
-    scores_trees = True
-
+class NativeTarget(PagedModel):
     def __init__(
         self,
         processor: _kernels.Processor,
@@ -41,63 +25,59 @@ class NativeTarget:
         weights: Weights,
         weight_format: str,
         cache_tokens: int,
+        captures: Sequence[int] = (),
     ) -> None:
-        ops = NativeOps(processor, weight_format)
-        model = Llama(config, ops, weights)
-        self._embedding = RowReader(model.embedding)
-        self._processor = processor
-        self.vocab_size = config.vocab_size
-        self.weight_bytes = ops.arena.used
+        self._ops = NativeOps(processor, weight_format)
+        self._model = model = Llama(config, self._ops, weights)
+        super().__init__(processor, config, model.tables.embedding, cache_tokens, len(captures))
+        self.config, self.tables = config, model.tables
+        self.weight_bytes = self._ops.arena.used
         self.cache_bytes_per_token = bytes_per_token(config)
-
         self.context_length = min(config.context_length, cache_tokens)
-        pages = -(-(cache_tokens + MAX_TREE_ROWS) // _kernels.PAGE_SLOTS)
-        self._cache = KVCache(config, pages)
-        self.page_table = PageTable(pages, _kernels.PAGE_SLOTS, self._cache.copy_page)
+        self.hot_vocabulary: Ids | None = None
+        self._hidden, self._captured = model.hidden(self._inputs, self._cache.attend, captures)
+        self._output = Stage(processor, config.hidden_size, lambda x: model.output(model.norm(x)))
 
-        # Two programs, because only some rows go on to the output layer.
-        self._body, self._head = Recording(processor, MAX_PASS_ROWS), Recording(processor, MAX_PASS_ROWS)
-        self._inputs = self._body.new_value(config.hidden_size)
-        self._hidden = model.hidden(self._inputs, self._cache.attend)
-        self._wanted = self._head.new_value(config.hidden_size)
-        self._logits = model.logits(self._wanted)
+    def extend(self, batch: Sequence[Rows[PagedSequence]]) -> Scores:
+        self._wanted = self._hidden.buffer[self._run_body(batch)]
+        end = 0
+        for rows in batch if self._captured else ():
+            sequence, start, end = rows.sequence, end, end + len(rows.tokens)
+            first_slot = sequence.length + len(sequence.pending) - len(rows.tokens)
+            self._cache.store_states(
+                sequence.pages, first_slot, [x.buffer[start:end] for x in self._captured]
+            )
+        if all(rows.hot for rows in batch):
+            return _RowByRow(self._output, self._wanted)
+        return NativeScores(self._processor, self._output(self._wanted))
 
-    def open(self, tokens: Sequence[int]) -> PagedSequence:
-        return self.page_table.open(tokens)
+    def captured(self, sequence: PagedSequence, start: int, stop: int) -> Floats:
+        return self._cache.states(sequence.pages, start, stop)
 
-    def reserve(self, sequence: PagedSequence, slots: int) -> bool:
-        return self.page_table.reserve(sequence, slots)
+    def hot_scores(self) -> Scores:
+        assert self.hot_vocabulary is not None
+        logits = self._hot_output(self._wanted)
+        return SubsetScores(self._processor, logits, self.hot_vocabulary, self.vocab_size)
 
-    def extend(self, batch: Sequence[Rows[PagedSequence]]) -> NativeScores:
-        tokens: list[int] = []
-        wanted: list[int] = []
-        for rows in batch:
-            wanted += [len(tokens) + row for row in rows.wanted]
-            tokens += rows.tokens
-            rows.sequence.pending += rows.tokens
-            rows.sequence.parents += rows.parents
-        self._inputs.buffer[: len(tokens)] = self._embedding[tokens]
-        self._body.program.run_sequences(
-            [
-                (rows.sequence.pages, rows.sequence.length, rows.sequence.parents, len(rows.tokens))
-                for rows in batch
-            ]
-        )
-        if wanted:
-            self._wanted.buffer[: len(wanted)] = self._hidden.buffer[wanted]
-            self._head.program.run_rows(len(wanted))
-        return NativeScores(self._processor, self._logits.buffer[: len(wanted)])
+    @cached_property
+    def _hot_output(self) -> Stage:
+        assert self.hot_vocabulary is not None
+        output = self._ops.linear([self.tables.output.rows(self.hot_vocabulary)], sensitive=True)
+        return Stage(self._processor, self.config.hidden_size, lambda x: output(self._model.norm(x)))
 
-    def keep(self, sequence: PagedSequence, path: Sequence[int]) -> None:
-        assert [sequence.parents[row] for row in path] == [-1, *path][:-1]
-        for place, row in enumerate(path):
-            if row != place:
-                self._cache.move_slot(sequence.pages, sequence.length + row, sequence.length + place)
-        sequence.tokens += [sequence.pending[row] for row in path]
-        sequence.pending, sequence.parents = [], []
 
-    def release(self, sequence: PagedSequence) -> None:
-        self.page_table.release(sequence)
+class _RowByRow:
+    """Scores that are computed only for the rows asked about."""
 
-    def clear_cache(self) -> None:
-        self.page_table.forget()
+    def __init__(self, output: Stage, hidden: Floats) -> None:
+        self._output, self._hidden = output, hidden
+        self._known: dict[int, Floats] = {}
+
+    def top(self, rows: Sequence[int], k: int) -> tuple[Ids, Floats]:
+        logits = np.stack([self.logits(row) for row in rows])
+        return NativeScores(self._output.processor, logits).top(range(len(rows)), k)
+
+    def logits(self, row: int) -> Floats:
+        if row not in self._known:
+            self._known[row] = self._output(self._hidden[row : row + 1])[0].copy()
+        return self._known[row].copy()

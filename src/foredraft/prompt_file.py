@@ -11,9 +11,15 @@ from foredraft.checkpoints.chat_template import Message
 from foredraft.checkpoints.files import read_text
 from foredraft.errors import InputError
 
-BUNDLED = Path(__file__).with_name("prompts.jsonl")
-
-_PROMPT_KEYS = ("turns", "prompt", "messages")
+_PROMPT_KEYS = ("prompt", "messages", "turns", "conversations", "conversation")
+_SHAREGPT_KEYS = {"from": "role", "value": "content"}
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+}
 _LOOKS_LIKE_JSON = re.compile(r"""\s*(\[\s*[{"\]]|\{\s*["'}]|\{\s*\w+\s*:)""")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
@@ -54,7 +60,7 @@ def _json_entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         line += text.count("\n", gap.end(), at)
         if not isinstance(value, list):
             yield place, value
-        elif value and all(isinstance(item, dict) and "role" in _folded(item, place) for item in value):
+        elif value and all(isinstance(item, dict) and _is_message(_message(item, place)) for item in value):
             yield place, {"messages": value}
         else:
             yield from ((f"{place}, item {number}", item) for number, item in enumerate(value, 1))
@@ -71,16 +77,33 @@ def _folded(entry: Any, place: str) -> Any:
     return fields
 
 
+def _is_message(fields: dict[str, Any]) -> bool:
+    return "role" in fields and not any(key in fields for key in _PROMPT_KEYS)
+
+
+def _message(entry: Any, place: str) -> Any:
+    """OpenAI's form of a message that may be in ShareGPT's."""
+    message = _folded(entry, place)
+    if isinstance(message, dict) and "role" not in message:
+        message = {_SHAREGPT_KEYS.get(key, key): value for key, value in message.items()}
+    if isinstance(message, dict) and isinstance(message.get("role"), str):
+        role = message["role"].strip().lower()
+        message["role"] = _SHAREGPT_ROLES.get(role, role)
+    return message
+
+
 def _record(entry: Any, place: str) -> PromptRecord:
     fields = {"prompt": entry} if isinstance(entry, str) else _folded(entry, place)
     keys = [key for key in _PROMPT_KEYS if key in fields] if isinstance(fields, dict) else []
     if len(keys) != 1:
-        raise InputError(f'{place}: expected an object with exactly one of "prompt", "messages" and "turns"')
+        raise InputError(
+            f'{place}: expected an object with exactly one of "prompt", "messages", "turns" and "conversations"'
+        )
     value = fields[keys[0]]
     if keys == ["turns"] and isinstance(value, list) and value:
         value = value[0]  # later turns follow replies that the file does not hold
     if isinstance(value, list):
-        value = [_folded(message, place) for message in value]
+        value = [_message(message, place) for message in value]
     messages: list[Message]
     if isinstance(value, str) and value.strip():
         messages = [{"role": "user", "content": value}]
@@ -89,7 +112,7 @@ def _record(entry: Any, place: str) -> PromptRecord:
         and value
         and all(isinstance(m, dict) and isinstance(m.get("role"), str) for m in value)
     ):
-        messages = [{**message, "role": message["role"].strip().lower()} for message in value]
+        messages = value
     else:
         raise InputError(f'{place}: "{keys[0]}" must hold text, or messages with a "role" and "content"')
     return PromptRecord(str(fields.get("task", fields.get("category", "prompts"))).strip(), messages, place)

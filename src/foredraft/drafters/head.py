@@ -1,0 +1,138 @@
+"""Guesses with a head that reads the target's hidden states.
+
+The head's row i holds the target's state at position i and token i + 1. Only such rows are kept: a
+drafted token's row has the head's own state, so it is read again once the target has verified it.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from foredraft.decoding.costs import PassCosts
+from foredraft.decoding.protocols import Drafter, Frontier, Head, Rows, Target
+from foredraft.decoding.request import Request
+from foredraft.decoding.tree import Guess, Node, Tree
+from foredraft.drafters.scoring import BACKLOG_ROWS, READING_ROWS, Asked, known_to, score_nodes
+
+_ROUNDS_TO_JUDGE = 24
+_BROKEN = 0.1  # a working head lists the next token far more often than this
+
+
+@dataclass
+class _Draft:
+    sequence: Any
+    skipped: int  # rows before the sequence's first, which the head could not see anyway
+    scored: dict[Node, tuple[int, Any]] = field(
+        default_factory=dict
+    )  # a node's row, and its children's state
+
+    @property
+    def read(self) -> int:
+        return int(self.skipped + self.sequence.length)
+
+
+class HeadDrafter(Drafter):
+    name = "head"
+
+    def __init__(self, target: Target[Any], model: Head[Any], costs: PassCosts) -> None:
+        self.model, self.costs = model, costs
+        self._target = target
+        self._drafts: dict[Request, _Draft] = {}
+        self._rounds = self._hits = 0
+
+    def can_follow(self, node: Node) -> bool:
+        return node.parent is None or node.parent.guesses.get(self.name) is not None
+
+    def cost(self, rows: int, context: int, requests: int = 1) -> float:
+        return self.costs.seconds(rows, min(context, 2 * self.model.span * requests), requests)
+
+    def backlog(self, request: Request) -> float:
+        draft = self._drafts.get(request)
+        unread = len(request.tokens) - 1 - max(draft.read if draft else 0, self._skipped(request))
+        return self.cost(unread, len(request.tokens)) if unread > BACKLOG_ROWS else 0.0
+
+    def read_prompt(self, request: Request) -> None:
+        self._catch_up(request)
+
+    def propose(self, frontier: Frontier) -> list[Guess | None]:
+        asked: list[Asked] = [
+            (tree.request, nodes, rows)
+            for tree, nodes in frontier
+            if (rows := self._drafted_rows(tree, nodes) if nodes[0].parent else self._root_rows(tree))
+        ]
+        guesses = score_nodes(self.model, self.costs, asked)
+        states = iter(self.model.next_states() if asked else ())
+        for request, nodes, rows in asked:
+            draft = self._drafts[request]
+            if not draft.scored:
+                self.model.keep(draft.sequence, range(len(rows.tokens)))
+            for node in nodes:
+                draft.scored[node] = (len(draft.scored) - 1, next(states))
+        return [guesses.get(node) for _, nodes in frontier for node in nodes]
+
+    def commit(self, tree: Tree, path: Sequence[Node]) -> None:
+        if (draft := self._drafts.get(tree.request)) and draft.scored:
+            self.model.keep(draft.sequence, [])
+            draft.scored = {}
+        if guess := tree.root.guesses.get(self.name):
+            self._judge(tree.request.tokens[-len(path)] in guess.tokens)
+
+    def release(self, request: Request) -> None:
+        if draft := self._drafts.pop(request, None):
+            self.model.release(draft.sequence)
+
+    def clear_cache(self) -> None:
+        self.model.clear_cache()
+
+    def _judge(self, hit: bool) -> None:
+        """Verification hides a broken head, so nothing else would show it."""
+        self._rounds, self._hits = self._rounds + 1, self._hits + hit
+        if self._rounds == _ROUNDS_TO_JUDGE and self._hits < _BROKEN * self._rounds:
+            warnings.warn(
+                f"the draft head guessed {self._hits} of {self._rounds} tokens; "
+                "it may be damaged, or trained for another model",
+                stacklevel=2,
+            )
+
+    def _skipped(self, request: Request) -> int:
+        """It moves in whole spans, so that a chat's next turn finds its prefix."""
+        return max(len(request.tokens) // self.model.span - 1, 0) * self.model.span
+
+    def _catch_up(self, request: Request) -> _Draft | None:
+        """Reads all but the last few rows. None if they do not fit."""
+        tokens, skipped = request.tokens, self._skipped(request)
+        draft = self._drafts.get(request)
+        if draft is None or draft.read < skipped:
+            self.release(request)
+            # The first row's state depends on every token before it, and the root's row is left to score.
+            origin = hash(tuple(tokens[: skipped + 1]))
+            sequence = self.model.open(known_to(self.model, tokens[skipped + 1 : -1]), origin)
+            draft = self._drafts[request] = _Draft(sequence, skipped)
+        if not self.model.reserve(draft.sequence, len(tokens) - 1 - draft.skipped):
+            return None
+        while (unread := len(tokens) - 1 - draft.read) > BACKLOG_ROWS:
+            count = min(unread - 1, READING_ROWS)
+            self.model.extend([self._verified_rows(request, draft, count, wanted=[])])
+            self.model.keep(draft.sequence, range(count))
+        return draft
+
+    def _verified_rows(self, request: Request, draft: _Draft, count: int, wanted: list[int]) -> Rows[Any]:
+        start = draft.read
+        states = self.model.fuse(self._target.captured(request.sequence, start, start + count))
+        tokens = known_to(self.model, request.tokens[start + 1 : start + 1 + count])
+        return Rows(draft.sequence, tokens, range(-1, count - 1), wanted, states)
+
+    def _root_rows(self, tree: Tree) -> Rows[Any] | None:
+        if not (draft := self._catch_up(tree.request)):
+            return None
+        count = len(tree.request.tokens) - 1 - draft.read
+        return self._verified_rows(tree.request, draft, count, wanted=[count - 1])
+
+    def _drafted_rows(self, tree: Tree, nodes: Sequence[Node]) -> Rows[Any] | None:
+        draft = self._drafts[tree.request]
+        if not self.model.reserve(draft.sequence, draft.sequence.length + len(draft.scored) + len(nodes)):
+            return None
+        parents, states = zip(*(draft.scored[node.parent] for node in nodes if node.parent), strict=True)
+        tokens = known_to(self.model, [node.token for node in nodes])
+        return Rows(draft.sequence, tokens, parents, range(len(nodes)), states)

@@ -1,0 +1,134 @@
+"""Reads the four dialects of an EAGLE-3 head's config.json into one description."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from foredraft.errors import InputError
+from foredraft.models.llama_config import LlamaConfig, read_llama_config
+from foredraft.models.settings import Settings
+
+FORMAT_VERSION = 1  # of the "foredraft" entry in the heads that we save
+
+_PADDING = 512  # rows by which the tables of models with one tokenizer may differ
+# ModelOpt's switches, with the values that describe an EAGLE-3 head.
+_EAGLE_CONFIG = {
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+    "parallel_draft_step": 1,
+}
+_ABOUT_THE_HEAD = (
+    "architectures", "auto_map", "draft_vocab_size", "eagle_aux_hidden_state_layer_ids", "eagle_config",
+    "fc_norm", "foredraft", "norm_before_fc", "norm_before_residual", "norm_output", "target_hidden_size",
+)  # fmt: skip
+_ABOUT_WINDOWS = ("layer_types", "max_window_layers", "sliding_window", "use_sliding_window")
+
+
+@dataclass(frozen=True)
+class Eagle3Config:
+    decoder: LlamaConfig
+    target_hidden_size: int
+    captures: tuple[int, ...]  # the target layers whose inputs it reads
+    draft_vocab_size: int
+    settings: Mapping[str, Any]  # the decoder's keys, as they were written
+    trained_length: int | None = None
+    first_layer: str = "layers.0"
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    feeds_back_normed: bool = False
+    norms_logits: bool = True
+
+
+def describes_head(values: Mapping[str, Any]) -> bool:
+    marks = ("speculators_model_type", "draft_vocab_size", "eagle_config")
+    return any(mark in values for mark in marks) or "eagle" in str(values.get("architectures")).lower()
+
+
+def default_captures(layers: int) -> tuple[int, ...]:
+    return (2, layers // 2, layers - 3)
+
+
+def read_eagle3_config(
+    values: Mapping[str, Any], name: str, target: LlamaConfig, *, midlayer: bool = False
+) -> Eagle3Config:
+    """`midlayer` tells SafeAILab's and SpecForge's tensor names from those of speculators and ModelOpt."""
+    config = Settings(values, f"{name}'s config.json")
+    config.expect("speculators_model_type", "eagle3")
+    nested, ours = (_section(config, key) for key in ("eagle_config", "foredraft"))
+    for key, value in _EAGLE_CONFIG.items():
+        nested.expect(key, value)
+    if ours.count("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise InputError(f"{name} was saved by a later foredraft; upgrade to load it")
+
+    written = values.get("transformer_layer_config", values)
+    if not isinstance(written, Mapping):
+        raise InputError(f"{config.source}: transformer_layer_config must be an object")
+    settings = {"model_type": "llama"} | {k: v for k, v in written.items() if k not in _ABOUT_THE_HEAD}
+    decoder = read_llama_config({k: v for k, v in settings.items() if k not in _ABOUT_WINDOWS}, name)
+    trained_length = ours.count("trained_length") if ours.get("trained_length") else None
+    windows = _windows(Settings(settings, config.source), decoder, trained_length)
+
+    head = Eagle3Config(
+        decoder=replace(decoder, windows=windows),
+        target_hidden_size=config.count("target_hidden_size", decoder.hidden_size),
+        captures=_captures(config, nested, target.layers),
+        draft_vocab_size=config.count("draft_vocab_size", decoder.vocab_size, most=decoder.vocab_size),
+        settings=settings,
+        trained_length=trained_length,
+        first_layer="midlayer" if midlayer else "layers.0",
+        norm_before_residual=config.flag("norm_before_residual"),
+        norm_before_fc=config.flag("norm_before_fc"),
+        fc_norm=config.flag("fc_norm"),
+        # One key, two meanings.
+        feeds_back_normed=config.flag("norm_output") and not midlayer,
+        norms_logits=config.flag("norm_output", True) or not midlayer,
+    )
+    if head.norm_before_fc and head.fc_norm:
+        raise InputError(f"{config.source}: norm_before_fc and fc_norm exclude each other")
+    if (
+        head.target_hidden_size != target.hidden_size
+        or abs(decoder.vocab_size - target.vocab_size) > _PADDING
+    ):
+        raise InputError(
+            f"{name} is a head for a model of width {head.target_hidden_size} with {decoder.vocab_size} "
+            f"tokens, and this one has {target.hidden_size} and {target.vocab_size}; "
+            "use or train a head for this model"
+        )
+    return head
+
+
+def _section(config: Settings, key: str) -> Settings:
+    values = config.get(key, {})
+    if not isinstance(values, Mapping):
+        raise InputError(f"{config.source}: {key} must be an object")
+    return Settings(values, f"{config.source}, {key}")
+
+
+def _captures(config: Settings, nested: Settings, layers: int) -> tuple[int, ...]:
+    key = "eagle_aux_hidden_state_layer_ids"
+    # Under eagle_config they name layers' outputs, and at the top level their inputs.
+    ids, shift = (nested.get(key), 1) if nested.get(key) else (config.get(key), 0)
+    if not ids and layers < 7:
+        raise InputError(f"{config.source} must give {key}: a model of {layers} layers has no default")
+    ids = ids or list(default_captures(layers))
+    if not isinstance(ids, list) or not all(type(i) is int and 0 <= i + shift <= layers for i in ids):
+        raise InputError(
+            f"{config.source}: {key} is {ids!r}, but the model has {layers} layers; "
+            "use or train a head for this model"
+        )
+    return tuple(sorted(i + shift for i in ids))  # engines gather them as the layers run
+
+
+def _windows(config: Settings, decoder: LlamaConfig, trained_length: int | None) -> tuple[int, ...]:
+    """A head guesses badly from further than it was trained to look, so no layer does."""
+    span = min(decoder.context_length, trained_length or decoder.context_length)
+    kinds = config.get("layer_types", ["full_attention"] * decoder.layers)
+    if not isinstance(kinds, list) or len(kinds) < decoder.layers:
+        raise InputError(f"{config.source}: layer_types must list {decoder.layers} layers")
+    return tuple(
+        min(config.count("sliding_window"), span) if kind == "sliding_attention" else span
+        for kind in kinds[: decoder.layers]
+    )
