@@ -21,6 +21,8 @@ SECTIONS = {
     "accuracy": ("accuracy", "measure"),
     "bf16": ("race", "measure_bf16"),
     "q8": ("race", "measure_q8"),
+    "recipes": ("recipes", "measure"),
+    "heads": ("heads", "measure"),
 }
 
 
@@ -33,9 +35,10 @@ def main(
         "build/benchmarks"
     ),
     threads: int | None = None,
-    gguf: Annotated[
-        tuple[Path, Path] | None, typer.Option(help="Q8_0 files of 1.7B and 135M, for llama.cpp.")
+    openvino: Annotated[
+        tuple[Path, Path] | None, typer.Option(help="1.7B and 135M, exported with int8 weights.")
     ] = None,
+    head: Annotated[Path | None, typer.Option(help="A head trained for 360M.")] = None,
     transformers_every: Annotated[
         int, typer.Option(help="transformers gets every nth prompt; 0 for none.")
     ] = 1,
@@ -43,7 +46,7 @@ def main(
     if unknown := set(sections or ()) - set(SECTIONS):
         raise typer.BadParameter(f"no section is called {unknown.pop()}")
     processor = open_processor(threads)
-    options = Options(prompts, processor.threads, gguf, transformers_every)
+    options = Options(prompts, processor.threads, openvino, head, transformers_every)
     setup = {"cpu": cpu_name(), "isa": processor.isa, "threads": processor.threads, "prompts": prompts.name}
     out.mkdir(parents=True, exist_ok=True)
     for section in sections or SECTIONS:

@@ -22,7 +22,8 @@ Result = dict[str, Any]
 class Options:
     prompts: Path
     threads: int
-    gguf: tuple[Path, Path] | None
+    openvino: tuple[Path, Path] | None
+    head: Path | None
     transformers_every: int
 
 

@@ -52,14 +52,14 @@ def _race(options: Options, weights: str) -> Result:
             contenders |= ours("plain at 0.7", 0.7, PLAIN, False) | ours(
                 "speculative at 0.7", 0.7, AUTO, False
             )
-        if weights == "q8" and options.gguf:
-            peer = stack.enter_context(Peer("llama_cpp_peer", options.threads, *options.gguf))
-            trials = _try_settings(peer, [bundled[2], bundled[4], bundled[12]], 48)
+        if weights == "q8" and options.openvino:
+            peer = stack.enter_context(Peer("openvino_peer", options.threads, *options.openvino))
+            trials = _try_settings(peer, [bundled[2], bundled[4]], 48)
             for plain in (True, False):
                 best = max(
                     (name for name in trials if name.startswith("plain") == plain), key=trials.__getitem__
                 )
-                contenders[f"llama.cpp, {best}"] = Contender(peer.answering(best, MAX_TOKENS, plain), plain)
+                contenders[f"OpenVINO, {best}"] = Contender(peer.answering(best, MAX_TOKENS, plain), plain)
         if weights == "bf16" and options.transformers_every:
             peer = stack.enter_context(Peer("transformers_peer", options.threads, LARGE, SMALL))
             trials = _try_settings(peer, [bundled[2], bundled[4]], 24)

@@ -33,3 +33,10 @@ def engine(tiny):
 def isa(request, monkeypatch):
     monkeypatch.setenv("FOREDRAFT_ISA", request.param)
     return request.param
+
+
+@pytest.fixture(scope="session")
+def deep(tmp_path_factory):
+    """A tiny model with enough layers for a head's default captures: its folder, and transformers' copy."""
+    folder = tmp_path_factory.mktemp("deep")
+    return folder, make_checkpoint(folder, num_hidden_layers=8)

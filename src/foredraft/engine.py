@@ -12,7 +12,7 @@ from foredraft.backends.native._kernels import Processor
 from foredraft.backends.native.hardware import cpu_name, open_processor
 from foredraft.backends.native.head import NativeHead
 from foredraft.backends.native.loader import load_models
-from foredraft.backends.native.ops import WEIGHT_FORMATS
+from foredraft.backends.native.ops import check_weight_format
 from foredraft.checkpoints.chat_template import Message
 from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.checkpoints.detokenizer import IncrementalDetokenizer
@@ -88,9 +88,8 @@ class Engine:
         """docs/library.md describes the arguments."""
         if backend not in ("auto", "native"):
             raise InputError(f'backend {backend!r} is not implemented; use "native"')
-        for name, value in (("weights", weights), ("draft_weights", draft_weights or "q8")):
-            if value not in tuple(WEIGHT_FORMATS):
-                raise InputError(f"{name} must be one of {', '.join(WEIGHT_FORMATS)}, not {value!r}")
+        check_weight_format("weights", weights)
+        check_weight_format("draft_weights", draft_weights or "q8")
         if not (draft is None or isinstance(draft, str | os.PathLike | Drafter)):
             raise InputError(f"draft must be a hub id, a folder or a Drafter with a name, not {draft!r}")
         processor = open_processor(threads)

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from foredraft.checkpoints.chat_template import Message
 from foredraft.checkpoints.files import read_text
+from foredraft.engine import Engine
 from foredraft.errors import InputError
 
 _PROMPT_KEYS = ("prompt", "messages", "turns", "conversations", "conversation")
@@ -29,6 +31,22 @@ class PromptRecord:
     task: str
     messages: list[Message]
     place: str  # where in the file, for errors
+
+    def encode(self, engine: Engine) -> list[int]:
+        """Its token ids as a prompt, which leave room for a reply."""
+        with self.blamed():
+            templated = engine.tokenizer.has_chat_template or len(self.messages) > 1
+            ids = engine.encode(self.messages if templated else self.messages[0].get("content", ""))
+            if not 0 < len(ids) < engine.target.context_length:
+                raise InputError(f"{len(ids)} tokens do not fit a context of {engine.target.context_length}")
+        return ids
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.place}: {error}") from None
 
 
 def read_prompts(path: Path) -> list[PromptRecord]:
@@ -97,7 +115,8 @@ def _record(entry: Any, place: str) -> PromptRecord:
     keys = [key for key in _PROMPT_KEYS if key in fields] if isinstance(fields, dict) else []
     if len(keys) != 1:
         raise InputError(
-            f'{place}: expected an object with exactly one of "prompt", "messages", "turns" and "conversations"'
+            f'{place}: expected an object with exactly one of "prompt", "messages", "turns" and '
+            '"conversations"'
         )
     value = fields[keys[0]]
     if keys == ["turns"] and isinstance(value, list) and value:

@@ -9,7 +9,6 @@ from typing import Any
 from foredraft.decoding.options import Sampling, Speculation
 from foredraft.decoding.reply import Stats
 from foredraft.engine import Engine
-from foredraft.errors import InputError
 from foredraft.prompt_file import PromptRecord
 
 FORMAT_VERSION = 1
@@ -24,19 +23,6 @@ class Trial:
     same_text: bool
 
 
-def encode_record(engine: Engine, record: PromptRecord) -> list[int]:
-    try:
-        if engine.tokenizer.has_chat_template or len(record.messages) > 1:
-            ids = engine.encode(record.messages)
-        else:
-            ids = engine.encode(record.messages[0].get("content", ""))
-        if not 0 < len(ids) < engine.target.context_length:
-            raise InputError(f"{len(ids)} tokens do not fit a context of {engine.target.context_length}")
-    except InputError as error:
-        raise InputError(f"{record.place}: {error}") from None
-    return ids
-
-
 def compare(
     engine: Engine,
     records: Sequence[PromptRecord],
@@ -45,7 +31,7 @@ def compare(
     advance: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """The result, as it is saved. docs/commands.md describes its fields."""
-    prompts = [encode_record(engine, record) for record in records]
+    prompts = [record.encode(engine) for record in records]
     if sampling.seed is None:
         sampling = replace(sampling, seed=secrets.randbits(32))
     ways = {"plain": Speculation(policy="off"), "speculative": speculation}

@@ -8,9 +8,11 @@ import typer
 
 from foredraft.cli.bench import bench
 from foredraft.cli.chat import chat
+from foredraft.cli.export import export
 from foredraft.cli.flags import with_groups
 from foredraft.cli.generate import generate
 from foredraft.cli.terminal import inert
+from foredraft.cli.train import train
 from foredraft.errors import InputError
 
 app = typer.Typer(
@@ -19,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, bench):
+for command in (generate, chat, bench, train, export):
     app.command()(with_groups(command))
 
 

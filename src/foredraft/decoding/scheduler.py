@@ -23,9 +23,8 @@ class Scheduler:
     def schedule(self) -> tuple[list[Request], dict[Request, Sequence[int]]]:
         """The requests that are ready for a round, and the tokens that others must read first."""
         self.sweep()
-        queue = deque(
-            request for request in self.running if not _unread(request)
-        )  # readers may catch up meanwhile
+        # A snapshot, because readers may catch up meanwhile.
+        queue = deque(request for request in self.running if not _unread(request))
         for request in queue:
             while request in self.running and not self._reserve(request):
                 self._evict(next(filter(_unread, self.running), None) or next(reversed(self.running)))

@@ -23,9 +23,7 @@ _BROKEN = 0.1  # a working head lists the next token far more often than this
 class _Draft:
     sequence: Any
     skipped: int  # rows before the sequence's first, which the head could not see anyway
-    scored: dict[Node, tuple[int, Any]] = field(
-        default_factory=dict
-    )  # a node's row, and its children's state
+    scored: dict[Node, tuple[int, Any]] = field(default_factory=dict)  # its row, and its children's state
 
     @property
     def read(self) -> int:

@@ -29,6 +29,11 @@ WEIGHT_FORMATS = {
 }
 
 
+def check_weight_format(name: str, value: str) -> None:
+    if value not in tuple(WEIGHT_FORMATS):
+        raise InputError(f"{name} must be one of {', '.join(WEIGHT_FORMATS)}, not {value!r}")
+
+
 class Recording:
     """A program and its buffers."""
 

@@ -1,0 +1,23 @@
+"""Guards the folder that a head is saved into."""
+
+import os
+from pathlib import Path
+
+from foredraft.checkpoints.files import read_object_if_present
+from foredraft.errors import InputError
+from foredraft.models.eagle3_config import describes_head
+
+
+def check_destination(out: Path, overwrite: bool) -> None:
+    try:
+        nearest = next(path for path in (out, *out.resolve().parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(f"{nearest} is not a folder that can be written; choose another --out")
+        occupied = out.exists() and any(out.iterdir())
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
+    config = read_object_if_present(out / "config.json")
+    if config and not describes_head(config):
+        raise InputError(f"{out} holds a model, which a head would replace; choose another --out")
+    if occupied and not overwrite:
+        raise InputError(f"{out} is not empty; choose another --out, or give --overwrite")

@@ -1,0 +1,80 @@
+"""Exports a head. Nothing reaches the destination until it has been read back and checked."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from foredraft.checkpoints.checkpoint import Checkpoint, Description
+from foredraft.errors import InputError, require_extra
+from foredraft.export.destination import check_destination
+from foredraft.export.layouts import specforge_files, speculators_files
+from foredraft.export.probe import Probe
+from foredraft.models.eagle3_checkpoint import Eagle3Checkpoint, open_eagle3
+from foredraft.models.eagle3_config import describes_head, read_eagle3_config, read_target_config
+from foredraft.models.llama import Tables
+
+_LAYOUTS = {"speculators": speculators_files, "specforge": specforge_files}
+_NEEDS = {"onnx": ("onnx", "onnxruntime"), "mnn": ("onnx", "onnxruntime", "MNN")}
+FORMATS = (*_NEEDS, *_LAYOUTS)
+
+
+def export_head(name: str, model: str, form: str, out: Path, overwrite: bool = False) -> tuple[list[Path], float]:
+    """Returns the files, and how far their logits are from the head's, as a share of the logits' spread."""
+    if form not in FORMATS:
+        raise InputError(f"the format must be one of {', '.join(FORMATS)}, not {form!r}")
+    require_extra("export", f"exporting to {form}", *_NEEDS.get(form, ()))
+    check_destination(out, overwrite)
+    described, target = Description(name), Checkpoint(Description(model))
+    if not describes_head(described.config):
+        raise InputError(f"{name} is not an EAGLE-3 head; give the head first, and its model with --model")
+    config = read_target_config(target.config, target.name)
+    read_eagle3_config(described.config, described.name, config)  # before any weights are fetched
+    tables = Tables(config, target.open_weights())
+    head = open_eagle3(described, config, tables)
+    probe = Probe(head)
+
+    try:
+        out.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=out if out.exists() else out.resolve().parent) as scratch:
+            folder = Path(scratch)
+            if form in _LAYOUTS:
+                error = _layout(form, head, target, folder, probe, lambda: open_eagle3(Description(folder), config, tables))
+            else:
+                error = _onnx(head, folder, probe) if form == "onnx" else _mnn(head, folder, probe)
+            made = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+            files = sorted(made, key=lambda path: (path.name == "config.json", path))
+            for file in files:
+                (out / file).parent.mkdir(exist_ok=True)
+                (folder / file).replace(out / file)
+    except OSError as failure:
+        raise InputError(f"cannot write {out}: {failure.strerror}") from None
+    return [out / file for file in files], error
+
+
+def _layout(
+    form: str, head: Eagle3Checkpoint, target: Checkpoint, folder: Path, probe: Probe, reopen: Callable[[], Eagle3Checkpoint]
+) -> float:
+    tensors = {name: tensor.mapped() for name, tensor in head.weights.taken.items() if name != "d2t"}
+    for name, data in _LAYOUTS[form](head.config, tensors, head.vocabulary, target).items():
+        (folder / name).write_bytes(data)
+    written = reopen()
+    if written.config.captures != head.config.captures:
+        raise InputError(f"the {form} layout names other layers than the head reads, so nothing was saved")
+    return probe.require(probe.run_head(written), f"the {form} layout")
+
+
+def _onnx(head: Eagle3Checkpoint, folder: Path, probe: Probe) -> float:
+    from foredraft.export.onnx_head import open_onnx, write_onnx
+
+    write_onnx(head, folder)
+    graphs = open_onnx(folder / "eagle_fc.onnx"), open_onnx(folder / "eagle.onnx")
+    return probe.require(probe.run_graphs(*graphs), "the ONNX graph")
+
+
+def _mnn(head: Eagle3Checkpoint, folder: Path, probe: Probe) -> float:
+    from foredraft.export.mnn_head import open_mnn, write_mnn
+
+    (folder / "onnx").mkdir()
+    _onnx(head, folder / "onnx", probe)
+    write_mnn(folder / "onnx", head.vocabulary, folder)
+    return probe.require(probe.run_graphs(*open_mnn(folder), cached=False), "the MNN graph")

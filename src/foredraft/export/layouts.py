@@ -1,0 +1,98 @@
+"""A head's files as speculators (and so vLLM) and SpecForge (and so SGLang) lay them out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.files import json_bytes
+from foredraft.errors import InputError
+from foredraft.models.eagle3_config import FORMAT_VERSION, Eagle3Config
+
+Arrays = Mapping[str, NDArray[Any]]
+Files = dict[str, bytes]  # config.json comes last: a folder that has it is complete
+
+
+def speculators_files(config: Eagle3Config, tensors: Arrays, vocabulary: NDArray[np.int64], target: Checkpoint) -> Files:
+    _refuse(
+        "speculators",
+        {
+            "another width than its model's": config.target_hidden_size != config.decoder.hidden_size,
+            "no norm before its output layer": not config.norms_logits,
+        },
+    )
+    greedy = {"proposal_type": "greedy", "speculative_tokens": 3, "verifier_accept_k": 1, "accept_tolerance": 0.0}
+    values = {
+        "architectures": ["Eagle3DraftModel"],
+        "speculators_model_type": "eagle3",
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [greedy],
+            "verifier": {"name_or_path": target.name, "architectures": target.config.get("architectures") or []},
+        },
+        "transformer_layer_config": _decoder_settings(config),
+        "eagle_aux_hidden_state_layer_ids": list(config.captures),
+        "norm_before_residual": config.norm_before_residual,
+        "norm_before_fc": config.norm_before_fc,
+        "norm_output": config.feeds_back_normed,
+    }
+    return _files(config, values, tensors, vocabulary, "layers.0")
+
+
+def specforge_files(config: Eagle3Config, tensors: Arrays, vocabulary: NDArray[np.int64], target: Checkpoint) -> Files:
+    decoder = config.decoder
+    _refuse(
+        "specforge",
+        {
+            "several layers": decoder.layers > 1,
+            "norm_before_residual": config.norm_before_residual,
+            "norm_before_fc": config.norm_before_fc,
+            "norm_output": config.feeds_back_normed,
+            "query and key norms": decoder.qk_norm,
+            "biases": decoder.qkv_bias or decoder.mlp_bias,
+            "the embeddings among its captured states": 0 in config.captures,
+        },
+    )
+    values = {
+        **_decoder_settings(config),
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "eagle_config": {
+            "eagle_aux_hidden_state_layer_ids": [layer - 1 for layer in config.captures],
+            "use_aux_hidden_state": True,
+        },
+        "norm_output": config.norms_logits,
+    }
+    return _files(config, values, tensors, vocabulary, "midlayer")
+
+
+def _refuse(layout: str, traits: Mapping[str, bool]) -> None:
+    if trait := next((name for name, present in traits.items() if present), None):
+        raise InputError(f"the {layout} layout cannot describe a head with {trait}; choose another format")
+
+
+def _decoder_settings(config: Eagle3Config) -> dict[str, Any]:
+    """Spelt out, because other readers have other defaults."""
+    decoder = config.decoder
+    return {**config.settings, "head_dim": decoder.head_dim, "num_key_value_heads": decoder.kv_heads}
+
+
+def _files(
+    config: Eagle3Config, values: dict[str, Any], tensors: Arrays, vocabulary: NDArray[np.int64], first_layer: str
+) -> Files:
+    named = {name.replace(f"{config.first_layer}.", f"{first_layer}."): np.asarray(t) for name, t in tensors.items()}
+    offsets = vocabulary - np.arange(len(vocabulary))
+    if len(vocabulary) < config.decoder.vocab_size or offsets.any() or first_layer == "midlayer":
+        named |= {"d2t": offsets, "t2d": np.isin(np.arange(config.decoder.vocab_size), vocabulary)}
+    values |= {
+        "draft_vocab_size": config.draft_vocab_size,
+        "target_hidden_size": config.target_hidden_size,
+        "fc_norm": config.fc_norm,
+        "tie_word_embeddings": False,
+        "dtype": str(named["fc.weight"].dtype),
+        "foredraft": {"format_version": FORMAT_VERSION, "trained_length": config.trained_length},
+    }
+    return {"model.safetensors": safetensors.numpy.save(named, {"format": "pt"}), "config.json": json_bytes(values)}

@@ -1,0 +1,108 @@
+"""The texts to train on, a batch at a time: the model's own, or those of a data file."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from foredraft.decoding.options import Sampling
+from foredraft.engine import MAX_BATCH, Engine
+from foredraft.prompt_file import PromptRecord
+from foredraft.training.openers import draw_opener
+
+_QUESTION_TOKENS = 72
+_PASSAGE_TOKENS = (60, 200)
+_ANSWER_TOKENS = 160
+_LONGEST = 2048  # tokens that are read of a finished conversation
+_SLOT = "<the user's words>"
+
+
+@dataclass(frozen=True)
+class Conversation:
+    tokens: list[int]
+    prompt_length: int
+
+
+class Source(Protocol):
+    def batch(self, index: int) -> list[Conversation]:
+        """The same for the same index, and empty past the end. Batch 0 is held out, and answered greedily."""
+
+
+class OwnQuestions:
+    def __init__(self, engine: Engine, seed: int) -> None:
+        self._engine, self._seed = engine, seed
+        self._before, self._after = "", "\n"
+        if engine.tokenizer.has_chat_template:
+            turn = engine.tokenizer.render_chat([{"role": "user", "content": _SLOT}], {})
+            self._before, _, self._after = turn.partition(_SLOT)
+
+    def batch(self, index: int) -> list[Conversation]:
+        chance = random.Random(f"{self._seed} {index}")
+        return _answer(self._engine, self._questions(chance), chance, greedy=index == 0)
+
+    def _questions(self, chance: random.Random) -> list[list[int]]:
+        engine, tokenizer = self._engine, self._engine.tokenizer
+        encode_start = tokenizer.encode if tokenizer.has_chat_template else tokenizer.encode_prompt
+        openers = [draw_opener(chance) for _ in range(MAX_BATCH)]
+        starts = [encode_start(self._before + opener.start) for opener in openers]
+        lengths = [_PASSAGE_TOKENS if opener.task else (3, _QUESTION_TOKENS) for opener in openers]
+        options = [
+            Sampling(0.9, top_k=50, seed=chance.getrandbits(32), min_tokens=least, max_tokens=most)
+            for least, most in lengths
+        ]
+        questions = []
+        for opener, start, reply in zip(openers, starts, engine.generate_batch(starts, options), strict=True):
+            finished = reply.finish_reason == "stop"
+            words = reply.token_ids[:-1] if finished else self._whole_sentences(reply.token_ids, opener.task)
+            question = [*start, *words, *tokenizer.encode((f"\n\n{opener.task}" if opener.task else "") + self._after)]
+            if words and len(question) < engine.target.context_length - 1:
+                questions.append(question)
+        # A base model finishes no turn, and simply goes on from the openers.
+        return questions or starts
+
+    def _whole_sentences(self, tokens: list[int], task: str | None) -> list[int]:
+        """A passage up to its last full stop, or a question up to its last question mark."""
+        mark, decode = "." if task else "?", self._engine.tokenizer.decode
+        ends = [place for place, token in enumerate(tokens, 1) if decode([token]).endswith(mark)]
+        return tokens[: max(ends, default=0)]
+
+
+class DataFile:
+    """Prompts are answered by the model; conversations that end with an answer are read as they are."""
+
+    def __init__(self, engine: Engine, records: Sequence[PromptRecord], seed: int) -> None:
+        self._engine, self._seed = engine, seed
+        texts = [self._encode(record) for record in records]
+        random.Random(seed).shuffle(texts)
+        held_out = min(MAX_BATCH, -(-len(texts) // 10))
+        self._batches = [texts[:held_out]]
+        self._batches += [texts[start : start + MAX_BATCH] for start in range(held_out, len(texts), MAX_BATCH)]
+
+    def batch(self, index: int) -> list[Conversation]:
+        texts = self._batches[index] if index < len(self._batches) else []
+        finished = [text for text in texts if index and len(text.tokens) > text.prompt_length]
+        prompts = [text.tokens[: text.prompt_length] for text in texts if text not in finished]
+        chance = random.Random(f"{self._seed} {index}")
+        return finished + _answer(self._engine, prompts, chance, greedy=index == 0)
+
+    def _encode(self, record: PromptRecord) -> Conversation:
+        messages, context = record.messages, self._engine.target.context_length
+        finished = len(messages) > 1 and messages[-1]["role"] == "assistant"
+        first_answer = next((i for i, m in enumerate(messages) if i and m["role"] == "assistant"), None)
+        prompt = replace(record, messages=messages[: first_answer if finished else None]).encode(self._engine)
+        if not finished:
+            return Conversation(prompt, len(prompt))
+        with record.blamed():
+            whole = self._engine.encode(messages, {"add_generation_prompt": False})
+        return Conversation(whole[: min(context, max(_LONGEST, len(prompt)))], len(prompt))
+
+
+def _answer(engine: Engine, prompts: list[list[int]], chance: random.Random, greedy: bool) -> list[Conversation]:
+    options = [
+        Sampling(0 if greedy or place % 2 else 0.8, top_k=50, seed=chance.getrandbits(32), max_tokens=_ANSWER_TOKENS)
+        for place in range(len(prompts))
+    ]
+    replies = engine.generate_batch(prompts, options)
+    return [
+        Conversation(prompt + reply.token_ids, len(prompt)) for prompt, reply in zip(prompts, replies, strict=True)
+    ]

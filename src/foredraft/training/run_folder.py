@@ -1,0 +1,85 @@
+"""An unfinished run's files. Each is written whole, so a killed run can go on from them."""
+
+import fcntl
+import io
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from foredraft.checkpoints.files import json_bytes, read_object, save
+from foredraft.errors import InputError
+from foredraft.export.destination import check_destination
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    """`out/unfinished`, held by one process at a time. It is removed once the head is saved."""
+
+    def __init__(self, out: Path, settings: Mapping[str, Any], overwrite: bool) -> None:
+        self.path = out / "unfinished"
+        self._out, self._overwrite = out, overwrite
+        self._settings = {"format_version": FORMAT_VERSION, **settings}
+        self.resumes = self._check()
+
+    def __enter__(self) -> "RunFolder":
+        try:
+            self._out.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self._out, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"cannot write {self._out}: {error.strerror}") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise InputError(f"another process is training into {self._out}; choose another --out") from None
+        self.resumes = self._check()  # again: another run may have ended since
+        if not self.resumes:
+            self.remove()
+            self.path.mkdir(exist_ok=True)
+            save(self.path / "run.json", json_bytes(self._settings))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._lock)
+
+    def shards(self) -> list[Path]:
+        return sorted(self.path.glob("shard-*.safetensors"))
+
+    def add_shard(self, data: bytes) -> Path:
+        path = self.path / f"shard-{len(self.shards()):06}.safetensors"
+        save(path, data)
+        return path
+
+    def store(self, name: str, value: Mapping[str, Any]) -> None:
+        data = io.BytesIO()
+        torch.save(value, data)
+        save(self.path / f"{name}.pt", data.getvalue())
+
+    def load(self, name: str) -> dict[str, Any] | None:
+        path = self.path / f"{name}.pt"
+        try:
+            return torch.load(path, map_location="cpu", weights_only=True) if path.exists() else None
+        except Exception:  # unpickling can fail in any way
+            raise InputError(f"{path} is damaged; remove it, and the run goes on without it") from None
+
+    def remove(self) -> None:
+        if (self.path / "run.json").exists():
+            shutil.rmtree(self.path)
+
+    def _check(self) -> bool:
+        if not (self.path / "run.json").exists():
+            check_destination(self._out, self._overwrite)
+            return False
+        saved = read_object(self.path / "run.json")
+        changed = [key for key, value in self._settings.items() if saved.get(key) != value]
+        if changed and not self._overwrite:
+            raise InputError(
+                f"{self._out} holds an unfinished run with another {changed[0]} ({saved.get(changed[0])}); "
+                "repeat its command to go on, or give --overwrite to start again"
+            )
+        return not changed

@@ -1,0 +1,156 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import MEDIUM, PLAIN, SHORT_PROMPTS, SMALL
+
+from foredraft import Engine, InputError, Sampling, Speculation
+from foredraft.export.export import export_head
+from foredraft.prompt_file import read_prompts
+from foredraft.training.conversations import DataFile, OwnQuestions
+from foredraft.training.train import Job, Silent, train
+
+CHAIN = Speculation("fixed", depth=3, ngram=False)
+
+
+def write_data(path, count=40):
+    path.write_text("\n".join(json.dumps({"prompt": f"Question {index}"}) for index in range(count)))
+    return path
+
+
+def engine_acceptance(engine, texts):
+    """By depth, over the same answers that the trainer held out."""
+    prompts = [text.tokens[: text.prompt_length] for text in texts]
+    options = [Sampling(0, max_tokens=len(text.tokens) - text.prompt_length) for text in texts]
+    replies = engine.generate_batch(prompts, options, CHAIN)
+    assert [a + b.token_ids for a, b in zip(prompts, replies, strict=True)] == [text.tokens for text in texts]
+    stats = [reply.stats for reply in replies]
+    return [
+        sum([*each.acceptance_by_depth, 0, 0, 0][depth] * each.rounds for each in stats) / sum(s.rounds for s in stats)
+        for depth in range(3)
+    ]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """For 135M. It is bounded by its corpus and not by time, so a slow machine trains the same head."""
+    out = tmp_path_factory.mktemp("trained")
+    return out, train(Job(SMALL, out, tokens=10_000, epochs=2), Silent())
+
+
+def test_a_briefly_trained_head_drafts_in_the_engine_as_the_trainer_said(trained, tmp_path):
+    out, record = trained
+    assert {path.name for path in out.iterdir()} == {"README.md", "config.json", "model.safetensors", "training.json"}
+    promised = record["curve"][-1]["acceptance_by_depth"]
+    assert promised[0] > 0.15
+
+    export_head(out, SMALL, "specforge", tmp_path)
+    engine = Engine.load(SMALL, tmp_path)
+    assert engine_acceptance(engine, OwnQuestions(engine, 0).batch(0)) == pytest.approx(promised, abs=0.05)
+    seeded = Sampling(0.8, seed=1, max_tokens=24)
+    drafted, plain = (engine.generate_batch(SHORT_PROMPTS[:3], seeded, way) for way in (CHAIN, PLAIN))
+    assert [reply.token_ids for reply in drafted] == [reply.token_ids for reply in plain]
+
+
+def test_a_head_for_another_model_is_refused(trained):
+    with pytest.raises(InputError, match="a head for a model of width 576"):
+        Engine.load(MEDIUM, trained[0])
+
+
+def test_a_shuffled_head_is_warned_of(trained, tmp_path, recwarn):
+    sampling = Sampling(0, max_tokens=64)
+    expected = Engine.load(SMALL, trained[0]).generate(SHORT_PROMPTS[0], sampling, CHAIN).token_ids
+    assert not [warning for warning in recwarn if "draft head" in str(warning.message)]
+    shutil.copy(trained[0] / "config.json", tmp_path)
+    torch.manual_seed(0)
+    tensors = load_file(trained[0] / "model.safetensors")
+    shuffled = {name: t[torch.randperm(len(t))] for name, t in tensors.items() if t.ndim == 2}
+    save_file(tensors | shuffled, tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match="it may be damaged"):
+        assert Engine.load(SMALL, tmp_path).generate(SHORT_PROMPTS[0], sampling, CHAIN).token_ids == expected
+
+
+def test_the_trainers_unrolling_is_the_engines_drafting(tiny, tmp_path):
+    """A tiny model soon loops, so its head is accepted at every depth, where a misalignment would show."""
+    data = write_data(tmp_path / "data.jsonl", 100)
+    record = train(Job(str(tiny), tmp_path / "head", data, weights="bf16", epochs=8, threads=1), Silent())
+    engine = Engine.load(tiny, tmp_path / "head", weights="bf16", draft_weights="bf16")
+    found = engine_acceptance(engine, DataFile(engine, read_prompts(data), 0).batch(0))
+    assert found[2] > 0.02
+    assert found == pytest.approx(record["curve"][-1]["acceptance_by_depth"], abs=0.02)
+
+
+def test_conversations_are_read_as_they_are_and_prompts_are_answered(tiny, tmp_path):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    records = [
+        {"messages": turns},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
+        {"prompt": "Hi"},
+    ]
+    path = tmp_path / "data.jsonl"
+    path.write_text("\n".join(map(json.dumps, records * 3)))
+    engine = Engine.load(tiny)
+    source = DataFile(engine, read_prompts(path), 0)
+    held_out, texts = source.batch(0), source.batch(1)
+    assert (len(held_out), len(texts), source.batch(2)) == (1, 8, [])
+    assert {text.prompt_length for text in held_out + texts} == {len(engine.encode(turns[:1]))}
+    as_given = engine.encode(turns, {"add_generation_prompt": False})
+    assert sum(text.tokens == as_given for text in texts) in (5, 6)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ['{"prompt": "cut sho', '{"text": "x"}', '{"messages": [{"role": "user"}]}', json.dumps({"prompt": "x" * 600})],
+)
+def test_a_bad_line_is_reported_by_number_before_anything_is_written(tiny, tmp_path, line):
+    data = tmp_path / "data.jsonl"
+    data.write_text(f'{{"prompt": "a"}}\n\n{line}\n{{"prompt": "b"}}')
+    with pytest.raises(InputError, match="line 3"):
+        train(Job(str(tiny), tmp_path / "head", data), Silent())
+    assert not (tmp_path / "head").exists()
+
+
+def test_an_existing_folder_is_not_overwritten_unasked(tiny_copy, tmp_path):
+    out, data = tmp_path / "head", write_data(tmp_path / "data.jsonl", 4)
+    train(Job(str(tiny_copy), out, data), Silent())
+    before = (out / "model.safetensors").read_bytes()
+    with pytest.raises(InputError, match="--overwrite"):
+        train(Job(str(tiny_copy), out, data, seed=1), Silent())
+    assert (out / "model.safetensors").read_bytes() == before
+    train(Job(str(tiny_copy), out, data, seed=1, overwrite=True), Silent())
+    assert (out / "model.safetensors").read_bytes() != before
+    with pytest.raises(InputError, match="holds a model"):
+        train(Job(str(tiny_copy), tiny_copy, data, overwrite=True), Silent())
+
+
+def test_the_same_command_resumes_a_killed_run(tiny, tmp_path):
+    out, data = tmp_path / "head", write_data(tmp_path / "data.jsonl", 130)
+    flags = ["--model", tiny, "--out", out, "--data", data, "--threads", "1", "--epochs", "3", "--json"]
+    command = [sys.executable, "-m", "foredraft", "train", *flags]
+    kept = {}
+    for awaited in ("shard-000001.safetensors", "checkpoint.pt"):
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            while not (out / "unfinished" / awaited).exists():
+                assert process.poll() is None
+                time.sleep(0.01)
+            process.send_signal(signal.SIGSTOP)
+            with pytest.raises(InputError, match="another process"):
+                train(Job(str(tiny), out, data), Silent())
+            process.kill()
+        assert all(path.stat().st_mtime_ns == written for path, written in kept.items())
+        kept = {path: path.stat().st_mtime_ns for path in out.glob("unfinished/shard-*")}
+    with pytest.raises(InputError, match="unfinished run with another seed"):
+        train(Job(str(tiny), out, data, seed=1), Silent())
+    reached = torch.load(out / "unfinished/checkpoint.pt")["curve"]
+
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "GB of disk" in done.stderr.splitlines()[0] and "Going on" in done.stderr
+    assert json.loads(done.stdout)["curve"][: len(reached)] == reached
+    assert not (out / "unfinished").exists()
+    assert Engine.load(tiny, out).generate("hi", Sampling(0, max_tokens=8), CHAIN).stats.drafted
