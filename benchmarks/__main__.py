@@ -39,14 +39,14 @@ def main(
         tuple[Path, Path] | None, typer.Option(help="1.7B and 135M, exported with int8 weights.")
     ] = None,
     head: Annotated[Path | None, typer.Option(help="A head trained for 360M.")] = None,
-    transformers_every: Annotated[
-        int, typer.Option(help="transformers gets every nth prompt; 0 for none.")
+    peers_every: Annotated[
+        int, typer.Option(help="Peers get every nth prompt; 0 for none.")
     ] = 1,
 ) -> None:
     if unknown := set(sections or ()) - set(SECTIONS):
         raise typer.BadParameter(f"no section is called {unknown.pop()}")
     processor = open_processor(threads)
-    options = Options(prompts, processor.threads, openvino, head, transformers_every)
+    options = Options(prompts, processor.threads, openvino, head, peers_every)
     setup = {"cpu": cpu_name(), "isa": processor.isa, "threads": processor.threads, "prompts": prompts.name}
     out.mkdir(parents=True, exist_ok=True)
     for section in sections or SECTIONS:

@@ -24,7 +24,7 @@ class Options:
     threads: int
     openvino: tuple[Path, Path] | None
     head: Path | None
-    transformers_every: int
+    peers_every: int
 
 
 @dataclass(frozen=True)

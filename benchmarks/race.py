@@ -52,20 +52,21 @@ def _race(options: Options, weights: str) -> Result:
             contenders |= ours("plain at 0.7", 0.7, PLAIN, False) | ours(
                 "speculative at 0.7", 0.7, AUTO, False
             )
-        if weights == "q8" and options.openvino:
+        if weights == "q8" and options.openvino and options.peers_every:
             peer = stack.enter_context(Peer("openvino_peer", options.threads, *options.openvino))
             trials = _try_settings(peer, [bundled[2], bundled[4]], 48)
             for plain in (True, False):
                 best = max(
                     (name for name in trials if name.startswith("plain") == plain), key=trials.__getitem__
                 )
-                contenders[f"OpenVINO, {best}"] = Contender(peer.answering(best, MAX_TOKENS, plain), plain)
-        if weights == "bf16" and options.transformers_every:
+                answer = peer.answering(best, MAX_TOKENS, plain)
+                contenders[f"OpenVINO, {best}"] = Contender(answer, plain, options.peers_every)
+        if weights == "bf16" and options.peers_every:
             peer = stack.enter_context(Peer("transformers_peer", options.threads, LARGE, SMALL))
             trials = _try_settings(peer, [bundled[2], bundled[4]], 24)
             best = max(trials, key=trials.__getitem__)
             answer = peer.answering(best, MAX_TOKENS, True)
-            contenders[f"transformers, {best}"] = Contender(answer, True, options.transformers_every)
+            contenders[f"transformers, {best}"] = Contender(answer, True, options.peers_every)
 
         prompts = encoded(engine, options.prompts)
         runs: dict[str, dict[int, Run]] = {name: {} for name in contenders}

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from foredraft import InputError
 from foredraft.export import onnx_head
 from foredraft.export.export import export_head
-from foredraft.export.mnn_head import open_mnn, operators
+from foredraft.export.mnn_head import convert, open_graph, open_mnn, operators
 
 TOKENS, DRAFTS = [5, 80, 33, 7, 120, 64], [9, 200, 41]
 
@@ -57,31 +57,37 @@ def test_the_graphs_have_the_documented_interface(exported):
     assert d2t.read().tolist() == random_tensors()["d2t"].tolist() and d2t.dtype == MNN.expr.int
 
 
-@pytest.mark.parametrize("runtime", ["onnx", "mnn"])
-def test_runtimes_reproduce_the_reference_over_a_prefill_and_cached_steps(deep, exported, runtime):
+@pytest.mark.parametrize("runtime", ["onnx", "unfused mnn", "fused mnn"])
+def test_runtimes_reproduce_the_reference_over_a_prefill_and_cached_steps(deep, exported, tmp_path, runtime):
     tensors, target = random_tensors(), deep[1].requires_grad_(False)
     if runtime == "onnx":
         fc, layer = (onnx_head.open_onnx(exported / f"onnx/{name}.onnx") for name in ("eagle_fc", "eagle"))
     else:
         fc, layer = open_mnn(exported)
+    if runtime == "unfused mnn":  # the fused operator's cache cannot be reached from Python, and this one can
+        source, path = exported / "onnx/eagle.onnx", tmp_path / "eagle.mnn"
+        convert(path, "-f", "ONNX", "--modelFile", source, "--MNNModel", path)
+        graph = onnx.load(source).graph
+        layer = open_graph(path, list(ports(graph.input)), list(ports(graph.output)))
     layers = target(torch.tensor([TOKENS[:-1]]), output_hidden_states=True).hidden_states
     states = fc({"fc_hidden": torch.cat([layers[index] for index in (2, 4, 5)], -1).numpy()})["hidden_states"]
-    past, read = np.zeros((2, 1, 0, 2, 16), np.float32), 0
-    for step, tokens in enumerate([TOKENS[1:], *([draft] for draft in DRAFTS)]):
-        embeddings, end = target.model.embed_tokens.weight[tokens].numpy(), read + len(tokens)
+    embeddings = target.model.embed_tokens.weight[TOKENS[1:] + DRAFTS].numpy()
+    past = np.zeros((2, 1, 0, 2, 16), np.float32)
+    for step in range(len(DRAFTS) + 1):
+        start, end = past.shape[2], states.shape[1]
         outputs = layer(
             {
-                "input_embed": embeddings if runtime == "onnx" else embeddings[:, None],
-                "hidden_states": states,
-                "attention_mask": np.triu(np.full((1, 1, len(tokens), end), np.finfo("f").min), read + 1),
-                "position_ids": np.arange(read, end, dtype=np.int32)[None],
+                "input_embed": embeddings[start:end] if runtime == "onnx" else embeddings[start:end, None],
+                "hidden_states": states[:, start:],
+                "attention_mask": np.triu(np.full((1, 1, end - start, end), np.finfo("f").min), start + 1),
+                "position_ids": np.arange(start, end, dtype=np.int32)[None],
                 "past_key_values": past,
                 "logits_index": np.array([-1], np.int32),
             }
         )
         expected = reference_head_logits(target, tensors, TOKENS, DRAFTS[:step]).log_softmax(0)[tensors["t2d"]]
         np.testing.assert_allclose(outputs["logits"][0, 0], expected, atol=2e-3)
-        states, past, read = outputs["out_hidden_states"], outputs.get("presents"), end
+        states, past = np.concatenate([states, outputs["out_hidden_states"]], 1), outputs.get("presents", past)
 
 
 @pytest.mark.parametrize("flag", ["norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"])

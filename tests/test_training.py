@@ -5,16 +5,22 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
+from heads import DECODER, random_tensors, reference_head_logits
 from safetensors.torch import load_file, save_file
-from support import MEDIUM, PLAIN, SHORT_PROMPTS, SMALL
+from support import MEDIUM, PLAIN, SHORT_PROMPTS, SMALL, reference_logits
 
 from foredraft import Engine, InputError, Sampling, Speculation
+from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.export.export import export_head
+from foredraft.models.eagle3_config import read_eagle3_config
 from foredraft.prompt_file import read_prompts
-from foredraft.training.conversations import DataFile, OwnQuestions
-from foredraft.training.train import Job, Silent, train
+from foredraft.training.conversations import Conversation, DataFile, OwnQuestions
+from foredraft.training.shards import Corpus, make_shard
+from foredraft.training.student import Student, output_layer
+from foredraft.training.train import Job, Silent, load_target, train
 
 CHAIN = Speculation("fixed", depth=3, ngram=False)
 
@@ -76,14 +82,28 @@ def test_a_shuffled_head_is_warned_of(trained, tmp_path, recwarn):
         assert Engine.load(SMALL, tmp_path).generate(SHORT_PROMPTS[0], sampling, CHAIN).token_ids == expected
 
 
-def test_the_trainers_unrolling_is_the_engines_drafting(tiny, tmp_path):
-    """A tiny model soon loops, so its head is accepted at every depth, where a misalignment would show."""
-    data = write_data(tmp_path / "data.jsonl", 100)
-    record = train(Job(str(tiny), tmp_path / "head", data, weights="bf16", epochs=8, threads=1), Silent())
-    engine = Engine.load(tiny, tmp_path / "head", weights="bf16", draft_weights="bf16")
-    found = engine_acceptance(engine, DataFile(engine, read_prompts(data), 0).batch(0))
-    assert found[2] > 0.02
-    assert found == pytest.approx(record["curve"][-1]["acceptance_by_depth"], abs=0.02)
+@pytest.mark.parametrize("shares", [(1, 1, 1), (1, 0.6, 0.4)])
+def test_unrolling_packed_texts_is_drafting_each_alone(deep, tmp_path, shares):
+    _, target = load_target(Checkpoint(Description(deep[0])), "bf16", 1, Silent())
+    texts = [Conversation([*range(first, first + 10)], 3) for first in (7, 70)]
+    (tmp_path / "shard").write_bytes(make_shard(target, 72, texts, 0))
+    (batch,) = Corpus([tmp_path / "shard"], torch.device("cpu")).batches(512)
+    texts.sort(key=lambda text: text.tokens[1] != batch.tokens[0])  # as they were shuffled
+
+    tensors = random_tensors()
+    config = read_eagle3_config(DECODER | {"draft_vocab_size": 200}, "head", target.config)
+    start = {name: tensor.float() for name, tensor in tensors.items()}
+    start |= {"whitening": torch.eye(216), "vocabulary": tensors["t2d"].nonzero()[:, 0]}
+    steps = list(Student(config, start, target.tables, torch.device("cpu")).unroll(batch, shares))
+    assert len(steps) == 3 and (shares[2] < 1 or [len(rows) for rows, _ in steps] == [16, 14, 12])
+    for step, (rows, logits) in enumerate(steps):
+        for row, found in zip(rows.tolist(), logits, strict=True):
+            tokens, end = texts[row // 8].tokens, row % 8 + 2
+            expected = reference_head_logits(deep[1], tensors, tokens[: end - step], tokens[end - step : end])
+            torch.testing.assert_close(found, expected[tensors["t2d"]], atol=0.1, rtol=0)
+            assert batch.following[row] == tokens[end]
+    teacher = batch.final[:8] @ output_layer(target.tables, torch.arange(259)).T
+    np.testing.assert_allclose(teacher, reference_logits(deep[1], texts[0].tokens)[1:9], atol=0.05)
 
 
 def test_conversations_are_read_as_they_are_and_prompts_are_answered(tiny, tmp_path):
@@ -118,12 +138,12 @@ def test_a_bad_line_is_reported_by_number_before_anything_is_written(tiny, tmp_p
 
 def test_an_existing_folder_is_not_overwritten_unasked(tiny_copy, tmp_path):
     out, data = tmp_path / "head", write_data(tmp_path / "data.jsonl", 4)
-    train(Job(str(tiny_copy), out, data), Silent())
+    train(Job(str(tiny_copy), out, data, threads=1), Silent())
     before = (out / "model.safetensors").read_bytes()
     with pytest.raises(InputError, match="--overwrite"):
         train(Job(str(tiny_copy), out, data, seed=1), Silent())
     assert (out / "model.safetensors").read_bytes() == before
-    train(Job(str(tiny_copy), out, data, seed=1, overwrite=True), Silent())
+    train(Job(str(tiny_copy), out, data, seed=1, threads=1, overwrite=True), Silent())
     assert (out / "model.safetensors").read_bytes() != before
     with pytest.raises(InputError, match="holds a model"):
         train(Job(str(tiny_copy), tiny_copy, data, overwrite=True), Silent())

@@ -1,12 +1,19 @@
 """A model as it is published: configuration, tokenizer and weights."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from foredraft.checkpoints.files import read_object, read_object_if_present
 from foredraft.checkpoints.hub import Source
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.checkpoints.weights import Weights, list_tensors
 from foredraft.errors import InputError
+
+
+def describes_head(config: Mapping[str, Any]) -> bool:
+    marks = ("speculators_model_type", "draft_vocab_size", "eagle_config")
+    return any(mark in config for mark in marks) or "eagle" in str(config.get("architectures")).lower()
 
 
 class Description:
@@ -28,6 +35,8 @@ class Description:
 class Checkpoint:
     def __init__(self, description: Description) -> None:
         self._source, self.name, self.config = description.source, description.name, description.config
+        if describes_head(self.config):
+            raise InputError(f"{self.name} is a draft head; give it as the draft, beside its own model")
         self.generation_config = read_object_if_present(self._source.folder / "generation_config.json")
         self.tokenizer = Tokenizer(self._source.folder)
 

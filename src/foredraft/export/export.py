@@ -4,14 +4,15 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from foredraft.checkpoints.checkpoint import Checkpoint, Description
+from foredraft.checkpoints.checkpoint import Checkpoint, Description, describes_head
 from foredraft.errors import InputError, require_extra
 from foredraft.export.destination import check_destination
 from foredraft.export.layouts import specforge_files, speculators_files
 from foredraft.export.probe import Probe
 from foredraft.models.eagle3_checkpoint import Eagle3Checkpoint, open_eagle3
-from foredraft.models.eagle3_config import describes_head, read_eagle3_config, read_target_config
+from foredraft.models.eagle3_config import read_eagle3_config
 from foredraft.models.llama import Tables
+from foredraft.models.llama_config import read_llama_config
 
 _LAYOUTS = {"speculators": speculators_files, "specforge": specforge_files}
 _NEEDS = {"onnx": ("onnx", "onnxruntime"), "mnn": ("onnx", "onnxruntime", "MNN")}
@@ -27,7 +28,7 @@ def export_head(name: str, model: str, form: str, out: Path, overwrite: bool = F
     described, target = Description(name), Checkpoint(Description(model))
     if not describes_head(described.config):
         raise InputError(f"{name} is not an EAGLE-3 head; give the head first, and its model with --model")
-    config = read_target_config(target.config, target.name)
+    config = read_llama_config(target.config, target.name)
     read_eagle3_config(described.config, described.name, config)  # before any weights are fetched
     tables = Tables(config, target.open_weights())
     head = open_eagle3(described, config, tables)

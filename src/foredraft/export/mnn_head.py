@@ -21,7 +21,7 @@ def write_mnn(onnx_folder: Path, vocabulary: NDArray[np.int64], folder: Path) ->
     for name in ("eagle", "eagle_fc"):
         source, path = onnx_folder / f"{name}.onnx", folder / f"{name}.mnn"
         options = ("--transformerFuse", "--allowCustomOp", "--saveExternalData")
-        _convert(path, "-f", "ONNX", "--modelFile", source, "--MNNModel", path, *options)
+        convert(path, "-f", "ONNX", "--modelFile", source, "--MNNModel", path, *options)
     if "Attention" not in operators(folder / "eagle.mnn"):
         raise InputError("this version of MNN did not fuse the head's attention; install MNN 3.6")
     offsets = (vocabulary - np.arange(len(vocabulary))).astype(np.int32)
@@ -35,20 +35,23 @@ def write_mnn(onnx_folder: Path, vocabulary: NDArray[np.int64], folder: Path) ->
 def operators(path: Path) -> set[str]:
     with tempfile.TemporaryDirectory() as folder:
         listing = Path(folder, "graph.json")
-        _convert(listing, "-f", "MNN", "--modelFile", path, "--JsonFile", listing)
+        convert(listing, "-f", "MNN", "--modelFile", path, "--JsonFile", listing)
         return {operator["type"] for operator in json.loads(listing.read_text())["oplists"]}
 
 
 def open_mnn(folder: Path) -> tuple[Graph, Graph]:
-    """The fusing graph and the layer, bound as MNN's runtime binds them."""
+    """The fusing graph and the layer, bound as MNN's runtime binds them.
+
+    Only that runtime's C++ can make the fused attention keep its history, so here each call starts afresh.
+    """
     inputs = ["input_embed", "hidden_states", "attention_mask", "position_ids", "logits_index"]
     return (
-        _open(folder / "eagle_fc.mnn", ["fc_hidden"], ["hidden_states"]),
-        _open(folder / "eagle.mnn", inputs, ["logits", "out_hidden_states"]),
+        open_graph(folder / "eagle_fc.mnn", ["fc_hidden"], ["hidden_states"]),
+        open_graph(folder / "eagle.mnn", inputs, ["logits", "out_hidden_states"]),
     )
 
 
-def _open(path: Path, inputs: list[str], outputs: list[str]) -> Graph:
+def open_graph(path: Path, inputs: list[str], outputs: list[str]) -> Graph:
     module = MNN.nn.load_module_from_file(str(path), inputs, outputs)
 
     def run(arrays: Arrays) -> Arrays:
@@ -62,7 +65,7 @@ def _open(path: Path, inputs: list[str], outputs: list[str]) -> Graph:
     return run
 
 
-def _convert(result: Path, *arguments: str | Path) -> None:
+def convert(result: Path, *arguments: str | Path) -> None:
     done = subprocess.run([sys.executable, "-P", "-c", _CONVERTER, *arguments], capture_output=True, text=True)
     if not result.exists():
         raise InputError(f"MNN's converter failed: {(done.stdout + done.stderr).strip()[-300:]}")

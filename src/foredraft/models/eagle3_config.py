@@ -42,17 +42,6 @@ class Eagle3Config:
     norms_logits: bool = True
 
 
-def describes_head(values: Mapping[str, Any]) -> bool:
-    marks = ("speculators_model_type", "draft_vocab_size", "eagle_config")
-    return any(mark in values for mark in marks) or "eagle" in str(values.get("architectures")).lower()
-
-
-def read_target_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
-    if describes_head(values):
-        raise InputError(f"{name} is a draft head; give it as the draft, beside the model it was trained for")
-    return read_llama_config(values, name)
-
-
 def default_captures(layers: int) -> tuple[int, ...]:
     return (2, layers // 2, layers - 3)
 

@@ -22,8 +22,7 @@ from foredraft.checkpoints.files import json_bytes, save
 from foredraft.engine import Engine, Setup
 from foredraft.errors import InputError
 from foredraft.export.layouts import speculators_files
-from foredraft.models.eagle3_config import read_target_config
-from foredraft.models.llama_config import LlamaConfig
+from foredraft.models.llama_config import LlamaConfig, read_llama_config
 from foredraft.prompt_file import PromptRecord, read_prompts
 from foredraft.training.card import model_card
 from foredraft.training.conversations import DataFile, OwnQuestions, Source
@@ -84,7 +83,7 @@ def train(job: Job, display: Display) -> dict[str, Any]:
     settings = {"model": job.model, "data": digest if records else None, "weights": job.weights, "seed": job.seed}
     run = RunFolder(job.out, settings, job.overwrite)
     checkpoint = Checkpoint(Description(job.model))
-    _state_disk(job, read_target_config(checkpoint.config, checkpoint.name), run, display)
+    _state_disk(job, read_llama_config(checkpoint.config, checkpoint.name), run, display)
     engine, target = load_target(checkpoint, job.weights, job.threads, display)
     source = _source(engine, records, job.seed)
 
@@ -124,7 +123,7 @@ def train(job: Job, display: Display) -> dict[str, Any]:
 
 def load_target(checkpoint: Checkpoint, weights: str, threads: int | None, display: Display) -> tuple[Engine, NativeTarget]:
     """An engine whose cache keeps the states that a head reads, and the last one, which it learns."""
-    config, processor = read_target_config(checkpoint.config, checkpoint.name), open_processor(threads)
+    config, processor = read_llama_config(checkpoint.config, checkpoint.name), open_processor(threads)
     captures = (*captures_for(config), config.layers)
     target, _ = load_models(processor, checkpoint, None, (weights, weights), None, display.say, captures)
     return Engine(checkpoint, target, None, Setup.native(checkpoint.name, None, weights, processor)), target

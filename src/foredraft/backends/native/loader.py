@@ -10,10 +10,10 @@ from foredraft.backends.native.head import NativeHead
 from foredraft.backends.native.kv_cache import bytes_per_token
 from foredraft.backends.native.ops import WEIGHT_FORMATS
 from foredraft.backends.native.target import NativeTarget
-from foredraft.checkpoints.checkpoint import Checkpoint, Description
+from foredraft.checkpoints.checkpoint import Checkpoint, Description, describes_head
 from foredraft.errors import InputError
 from foredraft.models.eagle3_checkpoint import open_eagle3
-from foredraft.models.eagle3_config import describes_head, read_eagle3_config, read_target_config
+from foredraft.models.eagle3_config import read_eagle3_config
 from foredraft.models.llama import Tables
 from foredraft.models.llama_config import LlamaConfig, read_llama_config
 
@@ -30,7 +30,7 @@ def load_models(
     captures: Sequence[int] = (),
 ) -> tuple[NativeTarget, NativeTarget | NativeHead | None]:
     """`formats` are the target's and the drafter's. A head chooses the `captures` itself."""
-    config = read_target_config(main.config, main.name)
+    config = read_llama_config(main.config, main.name)
     configs, sibling = [config], None
     if draft and describes_head(draft.config):
         head_config = read_eagle3_config(draft.config, draft.name, config)
