@@ -39,9 +39,7 @@ def main(
         tuple[Path, Path] | None, typer.Option(help="1.7B and 135M, exported with int8 weights.")
     ] = None,
     head: Annotated[Path | None, typer.Option(help="A head trained for 360M.")] = None,
-    peers_every: Annotated[
-        int, typer.Option(help="Peers get every nth prompt; 0 for none.")
-    ] = 1,
+    peers_every: Annotated[int, typer.Option(help="Peers get every nth prompt; 0 for none.")] = 1,
 ) -> None:
     if unknown := set(sections or ()) - set(SECTIONS):
         raise typer.BadParameter(f"no section is called {unknown.pop()}")

@@ -34,11 +34,15 @@ def measure(options: Options) -> Result:
     return {
         "greedy": _versus_plain(head, drafters, prompts, GREEDY, 1),
         "seeded": _versus_plain(head, only_head, prompts, SEEDED, 1),
-        "4,000-token prompt": _versus_plain(head, only_head, [long_prompt], Sampling(0, max_tokens=128, ignore_eos=True), 4),
+        "4,000-token prompt": _versus_plain(
+            head, only_head, [long_prompt], Sampling(0, max_tokens=128, ignore_eos=True), 4
+        ),
     }
 
 
-def _versus_plain(engine: Engine, ways: Ways, prompts: list[list[int]], sampling: Sampling, repeats: int) -> Result:
+def _versus_plain(
+    engine: Engine, ways: Ways, prompts: list[list[int]], sampling: Sampling, repeats: int
+) -> Result:
     """Engines keep their prefix caches, so that prompt time is not spent again for each way."""
     ways = {"plain": (engine, PLAIN), **ways}
     replies: dict[str, list[Reply]] = {name: [] for name in ways}
@@ -51,7 +55,8 @@ def _versus_plain(engine: Engine, ways: Ways, prompts: list[list[int]], sampling
         name: {
             "tokens_per_second": speed(map(Run.of, own)),
             "speedup": speed(map(Run.of, own)) / speed(map(Run.of, plain)),
-            "tokens_per_round": sum(r.stats.output_tokens - 1 for r in own) / sum(r.stats.rounds for r in own),
+            "tokens_per_round": sum(r.stats.output_tokens - 1 for r in own)
+            / sum(r.stats.rounds for r in own),
             "same_ids": f"{sum(a.token_ids == b.token_ids for a, b in zip(own, plain, strict=True))} of {len(own)}",
         }
         for name, own in replies.items()

@@ -32,7 +32,9 @@ def random_tensors(width=TARGET_WIDTH, draft_vocab=200, **flags):
     if flags.get("fc_norm"):
         shapes |= {f"fc_norm.{index}": (TARGET_WIDTH,) for index in range(3)}
     tensors = {
-        f"{name}.weight": (torch.randn(shape) * 1.3 / shape[1] ** 0.5 if shape[1:] else 1 + 0.3 * torch.randn(shape)).bfloat16()
+        f"{name}.weight": (
+            torch.randn(shape) * 1.3 / shape[1] ** 0.5 if shape[1:] else 1 + 0.3 * torch.randn(shape)
+        ).bfloat16()
         for name, shape in shapes.items()
     }
     if draft_vocab < VOCAB:
@@ -50,7 +52,11 @@ def save_head(folder, tensors, dialect="speculators", inputs_of=None, decoder=No
     config = {
         "safeailab": decoder | {"architectures": ["LlamaForCausalLM"]},
         "specforge": decoder | nested | {"architectures": ["LlamaForCausalLMEagle3"]},
-        "speculators": {"speculators_model_type": "eagle3", "transformer_layer_config": decoder, key: inputs_of},
+        "speculators": {
+            "speculators_model_type": "eagle3",
+            "transformer_layer_config": decoder,
+            key: inputs_of,
+        },
         "modelopt": decoder | nested | {"architectures": ["LlamaForCausalLMEagle3"]},
     }[dialect]
     prefix = "midlayer." if dialect in ("safeailab", "specforge") else "layers.0."
@@ -88,7 +94,11 @@ def reference_head_logits(target, tensors, tokens, drafts=(), inputs_of=(2, 4, 5
         attended = functional.scaled_dot_product_attention(turned(q), turned(k), v, mask, enable_gqa=True)
         x = states[-1] + attended[:, -1].flatten() @ w["self_attn.o_proj"].T
         normed = norm(x, "post_attention_layernorm")
-        x = x + (functional.silu(w["mlp.gate_proj"] @ normed) * (w["mlp.up_proj"] @ normed)) @ w["mlp.down_proj"].T
+        x = (
+            x
+            + (functional.silu(w["mlp.gate_proj"] @ normed) * (w["mlp.up_proj"] @ normed))
+            @ w["mlp.down_proj"].T
+        )
         states = torch.cat([states, x[None]])
     ids = torch.arange(len(w["lm_head"])) + tensors.get("d2t", 0)
     return torch.full((VOCAB,), -torch.inf).index_put((ids,), w["lm_head"] @ norm(x, "norm"))

@@ -85,9 +85,14 @@ def test_runtimes_reproduce_the_reference_over_a_prefill_and_cached_steps(deep, 
                 "logits_index": np.array([-1], np.int32),
             }
         )
-        expected = reference_head_logits(target, tensors, TOKENS, DRAFTS[:step]).log_softmax(0)[tensors["t2d"]]
+        expected = reference_head_logits(target, tensors, TOKENS, DRAFTS[:step]).log_softmax(0)[
+            tensors["t2d"]
+        ]
         np.testing.assert_allclose(outputs["logits"][0, 0], expected, atol=2e-3)
-        states, past = np.concatenate([states, outputs["out_hidden_states"]], 1), outputs.get("presents", past)
+        states, past = (
+            np.concatenate([states, outputs["out_hidden_states"]], 1),
+            outputs.get("presents", past),
+        )
 
 
 @pytest.mark.parametrize("flag", ["norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"])

@@ -26,7 +26,9 @@ def record_guesses(engine):
 
     def recording(frontier):
         guesses = propose(frontier)
-        places = [(list(tree.request.tokens), list(node.path())) for tree, nodes in frontier for node in nodes]
+        places = [
+            (list(tree.request.tokens), list(node.path())) for tree, nodes in frontier for node in nodes
+        ]
         seen.extend(zip(places, guesses, strict=True))
         return guesses
 
@@ -100,7 +102,9 @@ def test_hot_acceptance_can_change_the_text_only_by_tokens_outside_the_heads(dee
     sampling = Sampling(0, max_tokens=30, ignore_eos=True)
     whole = load(deep, save_head(tmp_path / "whole", random_tensors(draft_vocab=259)))
     with pytest.warns(UserWarning, match="can change the text"):
-        assert whole.generate("hi", sampling, hot).token_ids == whole.generate("hi", sampling, PLAIN).token_ids
+        assert (
+            whole.generate("hi", sampling, hot).token_ids == whole.generate("hi", sampling, PLAIN).token_ids
+        )
 
     tensors = random_tensors(draft_vocab=70)
     engine = load(deep, save_head(tmp_path / "part", tensors))

@@ -50,19 +50,36 @@ def their_logits(folder):
 def for_speculators(folder, model, tensors, decoder=None, **flags):
     proposal = {"proposal_type": "greedy"}
     verifier = {"name_or_path": str(model), "architectures": ["LlamaForCausalLM"]}
-    about = {"algorithm": "eagle3", "proposal_methods": [proposal], "default_proposal_method": "greedy", "verifier": verifier}
-    return save_head(folder, tensors, "speculators", [2, 4, 5], decoder, speculators_config=about, **dict.fromkeys(FLAGS, False) | flags)
+    about = {
+        "algorithm": "eagle3",
+        "proposal_methods": [proposal],
+        "default_proposal_method": "greedy",
+        "verifier": verifier,
+    }
+    return save_head(
+        folder,
+        tensors,
+        "speculators",
+        [2, 4, 5],
+        decoder,
+        speculators_config=about,
+        **dict.fromkeys(FLAGS, False) | flags,
+    )
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
-@pytest.mark.parametrize("named", [(), *((flag,) for flag in FLAGS), ("norm_before_residual", "norm_before_fc", "norm_output")])
+@pytest.mark.parametrize(
+    "named", [(), *((flag,) for flag in FLAGS), ("norm_before_residual", "norm_before_fc", "norm_output")]
+)
 def test_logits_match_over_several_draft_steps(deep, tmp_path, dialect, named):
     flags = dict.fromkeys(named, True)
     tensors = random_tensors(**flags)
     ours = our_logits(deep[0], save_head(tmp_path / "ours", tensors, dialect, **flags))
     if dialect in ("safeailab", "specforge"):
         flags.pop("norm_output", None)  # there it means the norm before lm_head, which speculators always has
-    np.testing.assert_allclose(ours, their_logits(for_speculators(tmp_path / "theirs", deep[0], tensors, **flags)), atol=0.02)
+    np.testing.assert_allclose(
+        ours, their_logits(for_speculators(tmp_path / "theirs", deep[0], tensors, **flags)), atol=0.02
+    )
 
 
 def test_several_layers_with_query_and_key_norms(deep, tmp_path):
@@ -80,6 +97,11 @@ def test_several_layers_with_query_and_key_norms(deep, tmp_path):
 def test_speculators_loads_a_trained_head_and_an_exported_one(deep, tmp_path):
     (tmp_path / "data.json").write_text(json.dumps([f"Question {index}" for index in range(8)]))
     train(Job(str(deep[0]), tmp_path / "trained", tmp_path / "data.json", epochs=1), Silent())
-    export_head(save_head(tmp_path / "head", random_tensors(), "safeailab"), deep[0], "speculators", tmp_path / "exported")
+    export_head(
+        save_head(tmp_path / "head", random_tensors(), "safeailab"),
+        deep[0],
+        "speculators",
+        tmp_path / "exported",
+    )
     for head in (tmp_path / "trained", tmp_path / "exported"):
         np.testing.assert_allclose(our_logits(deep[0], head), their_logits(head), atol=0.05)

@@ -38,7 +38,8 @@ def engine_acceptance(engine, texts):
     assert [a + b.token_ids for a, b in zip(prompts, replies, strict=True)] == [text.tokens for text in texts]
     stats = [reply.stats for reply in replies]
     return [
-        sum([*each.acceptance_by_depth, 0, 0, 0][depth] * each.rounds for each in stats) / sum(s.rounds for s in stats)
+        sum([*each.acceptance_by_depth, 0, 0, 0][depth] * each.rounds for each in stats)
+        / sum(s.rounds for s in stats)
         for depth in range(3)
     ]
 
@@ -52,7 +53,12 @@ def trained(tmp_path_factory):
 
 def test_a_briefly_trained_head_drafts_in_the_engine_as_the_trainer_said(trained, tmp_path):
     out, record = trained
-    assert {path.name for path in out.iterdir()} == {"README.md", "config.json", "model.safetensors", "training.json"}
+    assert {path.name for path in out.iterdir()} == {
+        "README.md",
+        "config.json",
+        "model.safetensors",
+        "training.json",
+    }
     promised = record["curve"][-1]["acceptance_by_depth"]
     assert promised[0] > 0.15
 
@@ -126,7 +132,12 @@ def test_conversations_are_read_as_they_are_and_prompts_are_answered(tiny, tmp_p
 
 @pytest.mark.parametrize(
     "line",
-    ['{"prompt": "cut sho', '{"text": "x"}', '{"messages": [{"role": "user"}]}', json.dumps({"prompt": "x" * 600})],
+    [
+        '{"prompt": "cut sho',
+        '{"text": "x"}',
+        '{"messages": [{"role": "user"}]}',
+        json.dumps({"prompt": "x" * 600}),
+    ],
 )
 def test_a_bad_line_is_reported_by_number_before_anything_is_written(tiny, tmp_path, line):
     data = tmp_path / "data.jsonl"

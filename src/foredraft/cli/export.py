@@ -18,6 +18,8 @@ def export(
 ) -> None:
     """Convert an EAGLE-3 head for another runtime."""
     files, error = export_head(head, model, form, out, overwrite)
-    notes.print(f"Checked: over a prefill and three draft steps, logits differ by {error:.3%} of their spread")
+    notes.print(
+        f"Checked: over a prefill and three draft steps, logits differ by {error:.3%} of their spread"
+    )
     names = [str(file) for file in files]
     print(json.dumps({"files": names, "error": error}) if as_json else "\n".join(names))

@@ -31,9 +31,13 @@ class _Display:
 def train(
     model: Annotated[str, typer.Option(help="The model to draft for: a hub id or folder.")],
     out: Annotated[Path, typer.Option(help="The head's folder. The same command resumes a killed run.")],
-    data: Annotated[Path | None, typer.Option(help="Prompts or conversations. Default: the model's own.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="Prompts or conversations. Default: the model's own.")
+    ] = None,
     minutes: Annotated[float, typer.Option(help="For writing texts and training together.")] = 60,
-    tokens: Annotated[int, typer.Option(help="The corpus's greatest size, which sets the disk needed.")] = 550_000,
+    tokens: Annotated[
+        int, typer.Option(help="The corpus's greatest size, which sets the disk needed.")
+    ] = 500_000,
     epochs: Annotated[int, typer.Option(help="The most passes over the corpus.")] = 6,
     weights: Annotated[str, typer.Option(help="The model's format: bf16, q8 or q4.")] = "q8",
     threads: Annotated[int | None, typer.Option(help="Default: the physical cores available.")] = None,
@@ -46,7 +50,9 @@ def train(
     from foredraft.training import train as training  # PyTorch is slow to import
 
     job = training.Job(model, out, data, minutes, tokens, epochs, weights, threads, seed, overwrite)
-    with Progress(console=notes, transient=True, auto_refresh=False, disable=not notes.is_terminal) as progress:
+    with Progress(
+        console=notes, transient=True, auto_refresh=False, disable=not notes.is_terminal
+    ) as progress:
         record = training.train(job, _Display(progress))
     notes.print(f"Saved. Try: {shlex.join(['foredraft', 'bench', '--model', model, '--draft', str(out)])}")
     if as_json:

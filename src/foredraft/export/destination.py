@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
+from foredraft.checkpoints.checkpoint import describes_head
 from foredraft.checkpoints.files import read_object_if_present
 from foredraft.errors import InputError
-from foredraft.checkpoints.checkpoint import describes_head
 
 
 def check_destination(out: Path, overwrite: bool) -> None:

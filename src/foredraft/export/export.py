@@ -19,7 +19,9 @@ _NEEDS = {"onnx": ("onnx", "onnxruntime"), "mnn": ("onnx", "onnxruntime", "MNN")
 FORMATS = (*_NEEDS, *_LAYOUTS)
 
 
-def export_head(name: str, model: str, form: str, out: Path, overwrite: bool = False) -> tuple[list[Path], float]:
+def export_head(
+    name: str, model: str, form: str, out: Path, overwrite: bool = False
+) -> tuple[list[Path], float]:
     """Returns the files, and how far their logits are from the head's, as a share of the logits' spread."""
     if form not in FORMATS:
         raise InputError(f"the format must be one of {', '.join(FORMATS)}, not {form!r}")
@@ -36,10 +38,19 @@ def export_head(name: str, model: str, form: str, out: Path, overwrite: bool = F
 
     try:
         out.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=out if out.exists() else out.resolve().parent) as scratch:
+        with tempfile.TemporaryDirectory(
+            prefix=".", dir=out if out.exists() else out.resolve().parent
+        ) as scratch:
             folder = Path(scratch)
             if form in _LAYOUTS:
-                error = _layout(form, head, target, folder, probe, lambda: open_eagle3(Description(folder), config, tables))
+                error = _layout(
+                    form,
+                    head,
+                    target,
+                    folder,
+                    probe,
+                    lambda: open_eagle3(Description(folder), config, tables),
+                )
             else:
                 error = _onnx(head, folder, probe) if form == "onnx" else _mnn(head, folder, probe)
             made = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
@@ -53,7 +64,12 @@ def export_head(name: str, model: str, form: str, out: Path, overwrite: bool = F
 
 
 def _layout(
-    form: str, head: Eagle3Checkpoint, target: Checkpoint, folder: Path, probe: Probe, reopen: Callable[[], Eagle3Checkpoint]
+    form: str,
+    head: Eagle3Checkpoint,
+    target: Checkpoint,
+    folder: Path,
+    probe: Probe,
+    reopen: Callable[[], Eagle3Checkpoint],
 ) -> float:
     tensors = {name: tensor.mapped() for name, tensor in head.weights.taken.items() if name != "d2t"}
     for name, data in _LAYOUTS[form](head.config, tensors, head.vocabulary, target).items():

@@ -16,7 +16,9 @@ Arrays = Mapping[str, NDArray[Any]]
 Files = dict[str, bytes]  # config.json comes last: a folder that has it is complete
 
 
-def speculators_files(config: Eagle3Config, tensors: Arrays, vocabulary: NDArray[np.int64], target: Checkpoint) -> Files:
+def speculators_files(
+    config: Eagle3Config, tensors: Arrays, vocabulary: NDArray[np.int64], target: Checkpoint
+) -> Files:
     _refuse(
         "speculators",
         {
@@ -24,7 +26,12 @@ def speculators_files(config: Eagle3Config, tensors: Arrays, vocabulary: NDArray
             "no norm before its output layer": not config.norms_logits,
         },
     )
-    greedy = {"proposal_type": "greedy", "speculative_tokens": 3, "verifier_accept_k": 1, "accept_tolerance": 0.0}
+    greedy = {
+        "proposal_type": "greedy",
+        "speculative_tokens": 3,
+        "verifier_accept_k": 1,
+        "accept_tolerance": 0.0,
+    }
     values = {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",
@@ -32,7 +39,10 @@ def speculators_files(config: Eagle3Config, tensors: Arrays, vocabulary: NDArray
             "algorithm": "eagle3",
             "default_proposal_method": "greedy",
             "proposal_methods": [greedy],
-            "verifier": {"name_or_path": target.name, "architectures": target.config.get("architectures") or []},
+            "verifier": {
+                "name_or_path": target.name,
+                "architectures": target.config.get("architectures") or [],
+            },
         },
         "transformer_layer_config": _decoder_settings(config),
         "eagle_aux_hidden_state_layer_ids": list(config.captures),
@@ -43,7 +53,9 @@ def speculators_files(config: Eagle3Config, tensors: Arrays, vocabulary: NDArray
     return _files(config, values, tensors, vocabulary, "layers.0")
 
 
-def specforge_files(config: Eagle3Config, tensors: Arrays, vocabulary: NDArray[np.int64], target: Checkpoint) -> Files:
+def specforge_files(
+    config: Eagle3Config, tensors: Arrays, vocabulary: NDArray[np.int64], target: Checkpoint
+) -> Files:
     decoder = config.decoder
     _refuse(
         "specforge",
@@ -81,9 +93,16 @@ def _decoder_settings(config: Eagle3Config) -> dict[str, Any]:
 
 
 def _files(
-    config: Eagle3Config, values: dict[str, Any], tensors: Arrays, vocabulary: NDArray[np.int64], first_layer: str
+    config: Eagle3Config,
+    values: dict[str, Any],
+    tensors: Arrays,
+    vocabulary: NDArray[np.int64],
+    first_layer: str,
 ) -> Files:
-    named = {name.replace(f"{config.first_layer}.", f"{first_layer}."): np.asarray(t) for name, t in tensors.items()}
+    named = {
+        name.replace(f"{config.first_layer}.", f"{first_layer}."): np.asarray(t)
+        for name, t in tensors.items()
+    }
     offsets = vocabulary - np.arange(len(vocabulary))
     if len(vocabulary) < config.decoder.vocab_size or offsets.any() or first_layer == "midlayer":
         named |= {"d2t": offsets, "t2d": np.isin(np.arange(config.decoder.vocab_size), vocabulary)}
@@ -95,4 +114,7 @@ def _files(
         "dtype": str(named["fc.weight"].dtype),
         "foredraft": {"format_version": FORMAT_VERSION, "trained_length": config.trained_length},
     }
-    return {"model.safetensors": safetensors.numpy.save(named, {"format": "pt"}), "config.json": json_bytes(values)}
+    return {
+        "model.safetensors": safetensors.numpy.save(named, {"format": "pt"}),
+        "config.json": json_bytes(values),
+    }

@@ -58,7 +58,10 @@ def open_graph(path: Path, inputs: list[str], outputs: list[str]) -> Graph:
         values = [np.ascontiguousarray(arrays[name]) for name in inputs]
         kinds = [MNN.expr.int if value.dtype == np.int32 else MNN.expr.float for value in values]
         results = module.forward(
-            [MNN.expr.const(x, list(x.shape), MNN.expr.NCHW, kind) for x, kind in zip(values, kinds, strict=True)]
+            [
+                MNN.expr.const(x, list(x.shape), MNN.expr.NCHW, kind)
+                for x, kind in zip(values, kinds, strict=True)
+            ]
         )
         return {name: np.array(result.read()) for name, result in zip(outputs, results, strict=True)}
 
@@ -66,6 +69,8 @@ def open_graph(path: Path, inputs: list[str], outputs: list[str]) -> Graph:
 
 
 def convert(result: Path, *arguments: str | Path) -> None:
-    done = subprocess.run([sys.executable, "-P", "-c", _CONVERTER, *arguments], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", _CONVERTER, *arguments], capture_output=True, text=True
+    )
     if not result.exists():
         raise InputError(f"MNN's converter failed: {(done.stdout + done.stderr).strip()[-300:]}")

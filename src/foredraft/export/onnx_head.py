@@ -91,10 +91,17 @@ class _Attention:
         positions = node("Reshape", node("Cast", "position_ids", to=onnx.TensorProto.FLOAT), [1, -1, 1, 1])
         angles = node("Mul", positions, np.array(rope.frequencies * 2, np.float32))
         cos = node("Mul", node("Cos", angles), float(rope.amplitude))
-        sin = node("Mul", node("Sin", angles), np.repeat(np.array([-1, 1], np.float32) * rope.amplitude, half))
+        sin = node(
+            "Mul", node("Sin", angles), np.repeat(np.array([-1, 1], np.float32) * rope.amplitude, half)
+        )
 
         def swapped(x: str) -> str:
-            return node("Concat", node("Slice", x, [half], [2 * half], [3]), node("Slice", x, [0], [half], [3]), axis=3)
+            return node(
+                "Concat",
+                node("Slice", x, [half], [2 * half], [3]),
+                node("Slice", x, [0], [half], [3]),
+                axis=3,
+            )
 
         return [node("Add", node("Mul", x, cos), node("Mul", swapped(x), sin)) for x in values]
 

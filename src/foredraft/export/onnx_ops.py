@@ -31,14 +31,18 @@ class OnnxOps:
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, NDArray[Any]] = {}
 
-    def node(self, operator: str, *inputs: str | float | Sequence[int] | NDArray[Any], **attributes: Any) -> str:
+    def node(
+        self, operator: str, *inputs: str | float | Sequence[int] | NDArray[Any], **attributes: Any
+    ) -> str:
         """Inputs that are not names become constants."""
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         name = f"{operator}_{len(self._nodes)}"
         self._nodes.append(helper.make_node(operator, names, [name], name, **attributes))
         return name
 
-    def linear(self, weights: Sequence[Tensor], biases: Sequence[Tensor] = (), *, sensitive: bool = False) -> Linear[Wire]:
+    def linear(
+        self, weights: Sequence[Tensor], biases: Sequence[Tensor] = (), *, sensitive: bool = False
+    ) -> Linear[Wire]:
         def apply(x: Wire, residual: Wire | None = None) -> Wire:
             matrix = _joined(weights).T
             out = self.node("MatMul", x.name, matrix)
@@ -52,7 +56,9 @@ class OnnxOps:
             runs = self.node("Reshape", x.name, [1, -1, weight.shape[0]])
             mean = self.node("ReduceMean", self.node("Pow", runs, 2.0), axes=[-1])
             unit = self.node("Div", runs, self.node("Sqrt", self.node("Add", mean, epsilon)))
-            return Wire(self.node("Reshape", self.node("Mul", unit, _joined([weight])), [1, -1, x.width]), x.width)
+            return Wire(
+                self.node("Reshape", self.node("Mul", unit, _joined([weight])), [1, -1, x.width]), x.width
+            )
 
         return apply
 
@@ -63,7 +69,9 @@ class OnnxOps:
         ]
 
     def concat(self, parts: Sequence[Wire]) -> Wire:
-        return Wire(self.node("Concat", *(part.name for part in parts), axis=2), sum(part.width for part in parts))
+        return Wire(
+            self.node("Concat", *(part.name for part in parts), axis=2), sum(part.width for part in parts)
+        )
 
     def swiglu(self, gate: Wire, up: Wire) -> Wire:
         silu = self.node("Mul", gate.name, self.node("Sigmoid", gate.name))
@@ -82,7 +90,10 @@ class OnnxOps:
             [_declare(name, port) for name, (_, port) in outputs.items()],
         )
         model = helper.make_model(
-            graph, producer_name="foredraft", ir_version=_IR_VERSION, opset_imports=[helper.make_opsetid("", _OPSET)]
+            graph,
+            producer_name="foredraft",
+            ir_version=_IR_VERSION,
+            opset_imports=[helper.make_opsetid("", _OPSET)],
         )
         for name, value in self._constants.items():
             model.graph.initializer.add().CopyFrom(numpy_helper.from_array(value, name))

@@ -27,7 +27,9 @@ class Probe:
         config, random = head.config, np.random.default_rng(0)
         self._head = head
         self._tokens = random.integers(head.embedding.shape[0], size=_PREFILL + _STEPS).tolist()
-        self._captured = random.standard_normal((_PREFILL, len(config.captures) * config.target_hidden_size), np.float32)
+        self._captured = random.standard_normal(
+            (_PREFILL, len(config.captures) * config.target_hidden_size), np.float32
+        )
         self._expected = self.run_head(head)
 
     def require(self, found: Floats, what: str) -> float:

@@ -15,7 +15,9 @@ def model_card(record: Mapping[str, Any], config: Eagle3Config) -> str:
     base = f"base_model: {json.dumps(model)}\n" if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) else ""
     texts = "a data file" if record["data"] else "questions and answers that the model wrote itself"
     points = "\n".join(
-        f"| {point['minutes']:.1f} | " + " | ".join(f"{share:.1%}" for share in point["acceptance_by_depth"]) + " |"
+        f"| {point['minutes']:.1f} | "
+        + " | ".join(f"{share:.1%}" for share in point["acceptance_by_depth"])
+        + " |"
         for point in curve
     )
     command = html.escape(f"foredraft chat --model {shlex.quote(model)} --draft THIS_FOLDER", quote=False)

@@ -54,7 +54,11 @@ class OwnQuestions:
         for opener, start, reply in zip(openers, starts, engine.generate_batch(starts, options), strict=True):
             finished = reply.finish_reason == "stop"
             words = reply.token_ids[:-1] if finished else self._whole_sentences(reply.token_ids, opener.task)
-            question = [*start, *words, *tokenizer.encode((f"\n\n{opener.task}" if opener.task else "") + self._after)]
+            question = [
+                *start,
+                *words,
+                *tokenizer.encode((f"\n\n{opener.task}" if opener.task else "") + self._after),
+            ]
             if words and len(question) < engine.target.context_length - 1:
                 questions.append(question)
         # A base model finishes no turn, and simply goes on from the openers.
@@ -76,7 +80,9 @@ class DataFile:
         random.Random(seed).shuffle(texts)
         held_out = min(MAX_BATCH, -(-len(texts) // 10))
         self._batches = [texts[:held_out]]
-        self._batches += [texts[start : start + MAX_BATCH] for start in range(held_out, len(texts), MAX_BATCH)]
+        self._batches += [
+            texts[start : start + MAX_BATCH] for start in range(held_out, len(texts), MAX_BATCH)
+        ]
 
     def batch(self, index: int) -> list[Conversation]:
         texts = self._batches[index] if index < len(self._batches) else []
@@ -97,12 +103,20 @@ class DataFile:
         return Conversation(whole[: min(context, max(_LONGEST, len(prompt)))], len(prompt))
 
 
-def _answer(engine: Engine, prompts: list[list[int]], chance: random.Random, greedy: bool) -> list[Conversation]:
+def _answer(
+    engine: Engine, prompts: list[list[int]], chance: random.Random, greedy: bool
+) -> list[Conversation]:
     options = [
-        Sampling(0 if greedy or place % 2 else 0.8, top_k=50, seed=chance.getrandbits(32), max_tokens=_ANSWER_TOKENS)
+        Sampling(
+            0 if greedy or place % 2 else 0.8,
+            top_k=50,
+            seed=chance.getrandbits(32),
+            max_tokens=_ANSWER_TOKENS,
+        )
         for place in range(len(prompts))
     ]
     replies = engine.generate_batch(prompts, options)
     return [
-        Conversation(prompt + reply.token_ids, len(prompt)) for prompt, reply in zip(prompts, replies, strict=True)
+        Conversation(prompt + reply.token_ids, len(prompt))
+        for prompt, reply in zip(prompts, replies, strict=True)
     ]

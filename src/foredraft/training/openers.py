@@ -42,8 +42,12 @@ _SUMS = _choices("""
     | A train travels {n} | A class of {n} | If {n} | Solve for x: {n} | What is {n}% of | A rectangle is {n}
     | Find the | Calculate the | What is the probability that
 """)
-_TEXTS = _choices("news article | report | encyclopedia entry | story | interview | review | biography | email")
-_TEXT_STARTS = _choices("The | A | In | On | When | After | Last | Police | Researchers | It | For | At | Two")
+_TEXTS = _choices(
+    "news article | report | encyclopedia entry | story | interview | review | biography | email"
+)
+_TEXT_STARTS = _choices(
+    "The | A | In | On | When | After | Last | Police | Researchers | It | For | At | Two"
+)
 _TASKS = _choices("""
     Summarize the text above. | Summarize this in three sentences. | What are the key points?
     | Rewrite this more simply. | Correct any mistakes in it. | List the names, dates and numbers in it.

@@ -15,22 +15,22 @@ _WARM_UP_STEPS = 20
 
 @dataclass(frozen=True)
 class Recipe:
-    learning_rate: float = 1e-3
+    learning_rate: float = 0.42  # over the hidden size
     batch_rows: int = 512
     step_shares: tuple[float, ...] = (1.0, 0.3, 0.1)  # later draft steps matter less, and cost as much
-    teacher_temperature: float = 1.0
+    teacher_temperature: float = 0.5
     frozen: tuple[str, ...] = ("lm_head.weight",)
-    weight_decay: float = 0.0
-    beta: float = 0.9
 
 
 class Optimizer:
     def __init__(self, student: Student, corpus: Corpus, recipe: Recipe, seed: int) -> None:
         self._student, self._corpus, self._recipe, self._seed = student, corpus, recipe, seed
         parameters = student.ops.parameters
-        self._trained = {name: p.requires_grad_() for name, p in parameters.items() if name not in recipe.frozen}
+        self._trained = {
+            name: p.requires_grad_() for name, p in parameters.items() if name not in recipe.frozen
+        }
         self._adam = torch.optim.AdamW(
-            self._trained.values(), betas=(recipe.beta, 0.99), weight_decay=recipe.weight_decay, fused=True
+            self._trained.values(), betas=(0.9, 0.99), weight_decay=0.05, fused=True
         )
         self.counts = {"steps": 0, "rows": 0, "epoch": 0, "batch": 0}
         self._batches = self._endless_batches()
@@ -41,7 +41,7 @@ class Optimizer:
         self.counts["steps"] += 1
         self.counts["rows"] += len(batch)
         scale = min(self.counts["steps"] / _WARM_UP_STEPS, 1) * (1 - progress)
-        self._adam.param_groups[0]["lr"] = recipe.learning_rate * scale
+        self._adam.param_groups[0]["lr"] = recipe.learning_rate / batch.final.shape[1] * scale
         loss = self._student.loss(batch, recipe.step_shares, recipe.teacher_temperature)
         torch.autograd.backward(loss)
         if not torch.nn.utils.clip_grad_norm_(self._trained.values(), 1.0).isfinite():
@@ -62,7 +62,9 @@ class Optimizer:
     def _endless_batches(self) -> Iterator[Batch]:
         counts = self.counts
         while True:
-            for batch in self._corpus.batches(self._recipe.batch_rows, self._seed + counts["epoch"], counts["batch"]):
+            for batch in self._corpus.batches(
+                self._recipe.batch_rows, self._seed + counts["epoch"], counts["batch"]
+            ):
                 counts["batch"] += 1
                 yield batch
             counts |= {"epoch": counts["epoch"] + 1, "batch": 0}

@@ -3,7 +3,7 @@
 import fcntl
 import io
 import os
-import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -69,7 +69,8 @@ class RunFolder:
 
     def remove(self) -> None:
         if (self.path / "run.json").exists():
-            shutil.rmtree(self.path)
+            with tempfile.TemporaryDirectory(prefix=".", dir=self._out) as bin_folder:
+                self.path.rename(Path(bin_folder, "run"))  # at once, so that no half of a run is resumed
 
     def _check(self) -> bool:
         if not (self.path / "run.json").exists():

@@ -46,7 +46,9 @@ def bytes_per_row(hidden_size: int, captures: int) -> int:
     return width + 4 * width // math.gcd(width, _BLOCK) + 2 * hidden_size + 9
 
 
-def make_shard(target: Target[Any], hidden_size: int, conversations: Sequence[Conversation], seconds: float) -> bytes:
+def make_shard(
+    target: Target[Any], hidden_size: int, conversations: Sequence[Conversation], seconds: float
+) -> bytes:
     """The target's last capture must be its last layer's output. `seconds` is the run's time so far."""
     shared = len(commonprefix([text.tokens[: text.prompt_length - 1] for text in conversations]))  # type: ignore[arg-type]
     parts = [
@@ -56,7 +58,9 @@ def make_shard(target: Target[Any], hidden_size: int, conversations: Sequence[Co
     lengths = [len(part["tokens"]) for part in parts]
     pieces = [len(piece) for n in lengths if n for piece in np.array_split(range(n), -(-n // TRAINED_LENGTH))]
     arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return bytes(safetensors.numpy.save(arrays | {"bounds": np.cumsum([0, *pieces]), "seconds": np.array([seconds])}))
+    return bytes(
+        safetensors.numpy.save(arrays | {"bounds": np.cumsum([0, *pieces]), "seconds": np.array([seconds])})
+    )
 
 
 def _rows(target: Target[Any], hidden_size: int, text: Conversation, first: int) -> Arrays:
@@ -102,7 +106,9 @@ class Corpus:
 
     def __init__(self, paths: Sequence[Path], device: torch.device) -> None:
         self._paths, self._device = paths, device
-        self._texts = [(path, slice(*ends)) for path in paths for ends in pairwise(read_array(path, "bounds").tolist())]
+        self._texts = [
+            (path, slice(*ends)) for path in paths for ends in pairwise(read_array(path, "bounds").tolist())
+        ]
         self.rows = sum(rows.stop - rows.start for _, rows in self._texts)
 
     def token_counts(self, vocab_size: int) -> NDArray[np.int64]:

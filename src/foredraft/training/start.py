@@ -25,8 +25,11 @@ _VOCABULARY_SIZES = range(4096, 32001, 256)
 _HEAD_DIM = 64
 _SAMPLE_BATCHES = 64  # of 512 rows, for the least squares
 _LAYER = "layers.0"
-import os
-X = lambda k, d: float(os.environ.get(k, d))
+
+# Tuned by held-out acceptance on SmolLM2-135M.
+_STREAM_SIZE = 2.5  # the RMS of the residual stream, beside which a gradient step should be small
+_SELF_FOCUS, _MATCH_FOCUS = 1.6, 2.0  # the RMS of the queries and keys of the two kinds of attention head
+_COPY_WEIGHT = 1.2
 
 
 def captures_for(target: LlamaConfig) -> tuple[int, ...]:
@@ -47,7 +50,7 @@ def new_config(target: LlamaConfig, draft_vocab_size: int) -> Eagle3Config:
     values = {
         "vocab_size": target.vocab_size,
         "hidden_size": target.hidden_size,
-        "intermediate_size": int(X("INNER", 2) * target.hidden_size),
+        "intermediate_size": 2 * target.hidden_size,
         "num_hidden_layers": 1,
         "num_attention_heads": heads,
         "num_key_value_heads": heads,
@@ -77,7 +80,8 @@ class Sample:
     def of(cls, corpus: Corpus, tables: Tables) -> "Sample":
         batches = list(islice(corpus.batches(512), _SAMPLE_BATCHES))
         captured, final, tokens = (
-            torch.cat([getattr(batch, name).cpu() for batch in batches]) for name in ("captured", "final", "tokens")
+            torch.cat([getattr(batch, name).cpu() for batch in batches])
+            for name in ("captured", "final", "tokens")
         )
         embedded = torch.from_numpy(tables.embedding.mapped()[tokens.numpy()].astype(np.float32))
         embedded = functional.rms_norm(embedded, embedded.shape[1:])
@@ -97,13 +101,16 @@ def random_start(config: Eagle3Config, sample: Sample, tables: Tables, vocabular
         **{f"{_LAYER}.mlp.{part}_proj": (inner, hidden) for part in ("gate", "up")},
         f"{_LAYER}.mlp.down_proj": (hidden, inner),
     }
-    norms = ["norm", *(f"{_LAYER}.{name}" for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm"))]
+    norms = [
+        "norm",
+        *(f"{_LAYER}.{name}" for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")),
+    ]
     spread = sample.captured.square().mean(0).sqrt() + 1e-12
     return {
         **{f"{name}.weight": torch.randn(shape) * 0.5 / shape[1] ** 0.5 for name, shape in shapes.items()},
         **{f"{name}.weight": torch.ones(hidden) for name in norms},
         "lm_head.weight": output_layer(tables, vocabulary),
-        WHITENING: _power(_moments(sample.captured / spread), -X("INP", 0.5), X("RIDGE", 0.3)) / spread,
+        WHITENING: _decorrelating(sample.captured / spread, 0.3) / spread,
         VOCABULARY: vocabulary,
     }
 
@@ -112,58 +119,68 @@ def fitted_start(config: Eagle3Config, sample: Sample, start: Start, copying: bo
     """Makes the head the best linear guess at the target's next state, and able to copy from its text.
 
     The newest token reaches the residual stream only through attention, so two thirds of the heads
-    attend to their own row and pass its embedding on. The others look for a row that came after the
-    same token, and pass on what followed.
+    attend to their own row and pass its embedding on. The rest look for a row that followed the same
+    token, and pass on what came then.
     """
     hidden, heads, width = config.decoder.hidden_size, config.decoder.heads, config.decoder.head_dim
     own = (heads - heads // 3) * width
     start = {name: tensor.clone() for name, tensor in start.items()}
     q, k, v, o = (start[f"{_LAYER}.self_attn.{part}_proj.weight"] for part in "qkvo")
+    start[f"{_LAYER}.mlp.down_proj.weight"] *= 0.1
+    o *= 0.1
 
     # The stream runs in a basis where no direction dominates, and the output layer turns it back.
-    to_stream = _power(_moments(sample.final), -X("OUTP", 0.5), X("OUTR", 0.05))
-    to_stream /= (sample.final @ to_stream).square().mean().sqrt() * X("SIZE", 1)
-    start["lm_head.weight"] = start["lm_head.weight"] @ torch.linalg.inv(to_stream)
+    to_stream = _decorrelating(sample.final, 0.05)
+    to_stream *= _STREAM_SIZE / _rms(sample.final @ to_stream)
+    output = start["lm_head.weight"] = start["lm_head.weight"] @ torch.linalg.inv(to_stream)
+    wanted, captured = sample.final @ to_stream, sample.captured @ start[WHITENING].T
     spreads, axes = torch.linalg.eigh(_moments(sample.embedded))
     components = (axes / (spreads + 0.1).sqrt()).T.flip(0)  # of the embeddings, the largest first
 
-    captured = sample.captured @ start[WHITENING].T
     inputs = torch.cat([captured, sample.embedded @ components[:own].T], 1)
-    fit = _least_squares(inputs, sample.final @ to_stream)
-    start["fc.weight"], o[:, :own] = fit[:, : captured.shape[1]].contiguous(), fit[:, captured.shape[1] :]
-    start["norm.weight"] *= (inputs @ fit.T).square().mean().sqrt()
-    start[f"{_LAYER}.mlp.down_proj.weight"] *= 0.1
-    q[:own] = k[:own] = functional.pad(torch.randn(own, hidden) @ components * (X("SELF", 2.5) / hidden) ** 0.5, (0, hidden))
-    v[:own] = functional.pad(components[:own], (0, hidden))
-    o[:, own:] *= 0.1
-    if not copying or heads < 3:
+    fit = _least_squares(inputs, wanted)
+    fc, o[:, :own] = fit.split([captured.shape[1], own], 1)
+    fc = start["fc.weight"] = fc.contiguous()
+    start["norm.weight"] *= _rms(inputs @ fit.T)
+    q[:own] = k[:own] = _of_embedding(torch.randn(own, hidden) @ components * _SELF_FOCUS / hidden**0.5)
+    v[:own] = _of_embedding(components[:own])
+    if not copying or own == len(q):
         return start
 
-    # fc also writes the row's own token into the stream's least useful directions, for keys to read.
-    spare = int(X("SPARE", 64))
-    idle = torch.linalg.eigh(_moments(start["lm_head.weight"] - start["lm_head.weight"].mean(0)))[1][:, :spare]
-    code = torch.randn(spare, hidden) @ components / hidden**0.5
-    start["fc.weight"] += idle @ (_least_squares(captured, sample.earlier @ code.T) * X("CODE", 1) - idle.T @ start["fc.weight"])
-    stream_size = (captured @ start["fc.weight"].T).square().mean().sqrt()
-    unturned = torch.arange(width) % (width // 2) >= width * 5 // 32
-    for head in range(own, heads * width, width):
-        mix = torch.linalg.qr(torch.randn(spare, width))[0].T * unturned[:, None] * X("MATCH", 1.5)
-        q[head : head + width] = functional.pad(mix @ code, (0, hidden))
-        k[head : head + width] = functional.pad(mix @ idle.T * stream_size / X("CODE", 1), (hidden, 0))
-    v[own:] = functional.pad(components[: len(v) - own], (0, hidden))
-    predicting = (sample.final @ to_stream)[:-1]
-    o[:, own:] = _least_squares(sample.embedded[1:] @ components[: len(v) - own].T, predicting) * X("COPY", 0.5)
+    # fc writes a code for token i where the logits care least, and keys read it there.
+    idle = torch.linalg.eigh(_moments(output - output.mean(0)))[1][:, :width]
+    code = torch.randn(width, hidden) @ components / hidden**0.5
+    fc += idle @ (_least_squares(captured, sample.earlier @ code.T) - idle.T @ fc)
+    reading = idle.T * _rms(captured @ fc.T)  # undoes hidden_norm
+    unturned = torch.arange(width) % (width // 2) >= width * 5 // 32  # by RoPE, over the trained length
+    for head in range(own, len(q), width):
+        mix = torch.linalg.qr(torch.randn(width, width))[0] * unturned[:, None] * _MATCH_FOCUS
+        q[head : head + width] = _of_embedding(mix @ code)
+        k[head : head + width] = functional.pad(mix @ reading, (hidden, 0))
+    copied = components[: len(v) - own]
+    v[own:] = _of_embedding(copied)
+    o[:, own:] = _least_squares(sample.embedded[1:] @ copied.T, wanted[:-1]) * _COPY_WEIGHT
     return start
+
+
+def _of_embedding(weight: torch.Tensor) -> torch.Tensor:
+    """Attention reads the embedding and the state side by side; this ignores the state."""
+    return functional.pad(weight, (0, weight.shape[1]))
+
+
+def _rms(x: torch.Tensor) -> torch.Tensor:
+    return x.square().mean().sqrt()
 
 
 def _moments(x: torch.Tensor) -> torch.Tensor:
     return x.T @ x / len(x)
 
 
-def _power(moments: torch.Tensor, exponent: float, ridge: float) -> torch.Tensor:
-    spreads, axes = torch.linalg.eigh(moments)
-    result: torch.Tensor = axes * (spreads + ridge) ** exponent @ axes.T
-    return result
+def _decorrelating(x: torch.Tensor, ridge: float) -> torch.Tensor:
+    """A symmetric matrix that whitens in part. Whitening wholly would magnify noise."""
+    spreads, axes = torch.linalg.eigh(_moments(x))
+    matrix: torch.Tensor = axes * (spreads + ridge) ** -0.3 @ axes.T
+    return matrix
 
 
 def _least_squares(inputs: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:

@@ -64,7 +64,9 @@ class Student:
         """For each step, the rows whose tokens it read, and its logits."""
         roots = torch.arange(len(batch), device=batch.text.device)
         luck = torch.rand(len(batch), device=roots.device)
-        embeddings = torch.from_numpy(self._embedding[batch.tokens.cpu().numpy()].astype(np.float32)).to(roots.device)
+        embeddings = torch.from_numpy(self._embedding[batch.tokens.cpu().numpy()].astype(np.float32)).to(
+            roots.device
+        )
         states = self._model.fuse(batch.captured @ self._whitening.T)
         # A row sees its text's first-step rows up to its root, and then its own ancestors.
         visible = (batch.text[:, None] == batch.text) & (roots[:, None] >= roots)

@@ -29,7 +29,14 @@ from foredraft.training.conversations import DataFile, OwnQuestions, Source
 from foredraft.training.optimizer import Optimizer, Recipe
 from foredraft.training.run_folder import FORMAT_VERSION, RunFolder
 from foredraft.training.shards import Corpus, bytes_per_row, make_shard, read_array
-from foredraft.training.start import Sample, captures_for, choose_vocabulary, fitted_start, new_config, random_start
+from foredraft.training.start import (
+    Sample,
+    captures_for,
+    choose_vocabulary,
+    fitted_start,
+    new_config,
+    random_start,
+)
 from foredraft.training.student import VOCABULARY, Student
 
 _WRITING_SHARE = {True: 0.45, False: 0.85}  # of the time, by whether the head too is on the CPU
@@ -45,7 +52,7 @@ class Job:
     out: Path
     data: Path | None = None
     minutes: float = 60
-    tokens: int = 550_000
+    tokens: int = 500_000
     epochs: int = 6  # more would only memorise a small corpus
     weights: str = "q8"
     threads: int | None = None
@@ -80,7 +87,12 @@ def train(job: Job, display: Display) -> dict[str, Any]:
     if len(records) == 1:
         raise InputError(f"{job.data} holds one prompt; training needs two or more, so that one is held out")
     digest = hashlib.sha256(json_bytes([record.messages for record in records])).hexdigest()[:16]
-    settings = {"model": job.model, "data": digest if records else None, "weights": job.weights, "seed": job.seed}
+    settings = {
+        "model": job.model,
+        "data": digest if records else None,
+        "weights": job.weights,
+        "seed": job.seed,
+    }
     run = RunFolder(job.out, settings, job.overwrite)
     checkpoint = Checkpoint(Description(job.model))
     _state_disk(job, read_llama_config(checkpoint.config, checkpoint.name), run, display)
@@ -94,7 +106,14 @@ def train(job: Job, display: Display) -> dict[str, Any]:
         if run.resumes:
             display.say(f"Going on with the unfinished run in {job.out}")
         if (start := run.load("start")) is None:
-            write_corpus(target, source, run, 60 * job.minutes * _WRITING_SHARE[device.type == "cpu"], job.tokens, display)
+            write_corpus(
+                target,
+                source,
+                run,
+                60 * job.minutes * _WRITING_SHARE[device.type == "cpu"],
+                job.tokens,
+                display,
+            )
         began, (first, *shards) = time.monotonic(), run.shards()
         held_out, corpus = Corpus([first], device), Corpus(shards, device)
         if not corpus.rows:
@@ -106,7 +125,9 @@ def train(job: Job, display: Display) -> dict[str, Any]:
             start = fitted_start(config, sample, random_start(config, sample, target.tables, vocabulary))
             run.store("start", start)
             del sample
-        display.say(f"Training on {corpus.rows:,} tokens, with a vocabulary of {len(vocabulary):,}, on {device.type}")
+        display.say(
+            f"Training on {corpus.rows:,} tokens, with a vocabulary of {len(vocabulary):,}, on {device.type}"
+        )
         student = Student(config, start, target.tables, device)
         spent = float(read_array(shards[-1], "seconds")[0]) + time.monotonic() - began
         curve = _fit(student, corpus, held_out, run, job, spent, display)
@@ -115,13 +136,17 @@ def train(job: Job, display: Display) -> dict[str, Any]:
         record |= {"cpu": engine.setup.cpu, "threads": engine.setup.threads, "curve": curve}
         tensors = {name: tensor.cpu().numpy().astype(bfloat16) for name, tensor in student.tensors().items()}
         files = {"README.md": model_card(record, config).encode(), "training.json": json_bytes(record)}
-        for name, data in (files | speculators_files(config, tensors, vocabulary.numpy(), checkpoint)).items():
+        for name, data in (
+            files | speculators_files(config, tensors, vocabulary.numpy(), checkpoint)
+        ).items():
             save(job.out / name, data)
         run.remove()
     return record
 
 
-def load_target(checkpoint: Checkpoint, weights: str, threads: int | None, display: Display) -> tuple[Engine, NativeTarget]:
+def load_target(
+    checkpoint: Checkpoint, weights: str, threads: int | None, display: Display
+) -> tuple[Engine, NativeTarget]:
     """An engine whose cache keeps the states that a head reads, and the last one, which it learns."""
     config, processor = read_llama_config(checkpoint.config, checkpoint.name), open_processor(threads)
     captures = (*captures_for(config), config.layers)
@@ -129,7 +154,9 @@ def load_target(checkpoint: Checkpoint, weights: str, threads: int | None, displ
     return Engine(checkpoint, target, None, Setup.native(checkpoint.name, None, weights, processor)), target
 
 
-def write_corpus(target: NativeTarget, source: Source, run: RunFolder, seconds: float, tokens: int, display: Display) -> None:
+def write_corpus(
+    target: NativeTarget, source: Source, run: RunFolder, seconds: float, tokens: int, display: Display
+) -> None:
     shards = run.shards()
     rows = sum(int(read_array(path, "bounds")[-1]) for path in shards)
     began = time.monotonic() - (read_array(shards[-1], "seconds")[0] if shards else 0)
@@ -137,7 +164,9 @@ def write_corpus(target: NativeTarget, source: Source, run: RunFolder, seconds: 
         display.advance(f"Writing texts: {rows:,} tokens", min(share, 1))
         if not (texts := source.batch(len(shards))):
             break
-        shards.append(run.add_shard(make_shard(target, target.config.hidden_size, texts, time.monotonic() - began)))
+        shards.append(
+            run.add_shard(make_shard(target, target.config.hidden_size, texts, time.monotonic() - began))
+        )
         rows += int(read_array(shards[-1], "bounds")[-1])
 
 
@@ -150,14 +179,22 @@ def _state_disk(job: Job, target: LlamaConfig, run: RunFolder, display: Display)
     head = 4 * (135 * target.hidden_size**2 + min(target.vocab_size, 32_000) * target.hidden_size)
     needed = job.tokens * bytes_per_row(target.hidden_size, 3) + head
     held = sum(path.stat().st_size for path in run.shards())
-    free = shutil.disk_usage(next(path for path in (job.out, *job.out.resolve().parents) if path.exists())).free
+    free = shutil.disk_usage(
+        next(path for path in (job.out, *job.out.resolve().parents) if path.exists())
+    ).free
     display.say(f"Training needs up to {needed / 1e9:.1f} GB of disk in {job.out} until it ends")
     if needed - held > free:
         raise InputError(f"only {free / 1e9:.1f} GB of disk is free; make room, or lower --tokens")
 
 
 def _fit(
-    student: Student, corpus: Corpus, held_out: Corpus, run: RunFolder, job: Job, spent: float, display: Display
+    student: Student,
+    corpus: Corpus,
+    held_out: Corpus,
+    run: RunFolder,
+    job: Job,
+    spent: float,
+    display: Display,
 ) -> list[dict[str, Any]]:
     """Returns the learning curve. `spent` is the seconds that the run took before its first step."""
     optimizer = Optimizer(student, corpus, Recipe(), job.seed)
@@ -172,8 +209,13 @@ def _fit(
         progress = max(state["seconds"] / budget, optimizer.counts["rows"] / (job.epochs * corpus.rows))
         reports = progress >= 1 or progress * _REPORTS >= len(curve)
         if reports:
-            minutes, acceptance = (state["before"] + state["seconds"]) / 60, student.acceptance(held_out.batches(512))
-            curve.append({"minutes": minutes, "rows": optimizer.counts["rows"], "acceptance_by_depth": acceptance})
+            minutes, acceptance = (
+                (state["before"] + state["seconds"]) / 60,
+                student.acceptance(held_out.batches(512)),
+            )
+            curve.append(
+                {"minutes": minutes, "rows": optimizer.counts["rows"], "acceptance_by_depth": acceptance}
+            )
         if reports or time.monotonic() - stored > _CHECKPOINT_SECONDS:
             run.store("checkpoint", state | {"optimizer": optimizer.state()})
             stored = time.monotonic()

@@ -1,0 +1,55 @@
+"""What other starts and losses give: a head for 135M, on one small corpus, for the same number of rows."""
+
+import tempfile
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+
+import torch
+
+from benchmarks.common import SMALL, Options, Result
+from foredraft.checkpoints.checkpoint import Checkpoint, Description
+from foredraft.training.conversations import OwnQuestions
+from foredraft.training.optimizer import Optimizer, Recipe
+from foredraft.training.run_folder import RunFolder
+from foredraft.training.shards import Corpus
+from foredraft.training.start import Sample, choose_vocabulary, fitted_start, new_config, random_start
+from foredraft.training.student import Student
+from foredraft.training.train import Silent, load_target, write_corpus
+
+ROWS = 30_000
+_HELD_OUT_SHARDS = 2
+
+
+def measure(options: Options) -> Result:
+    engine, target = load_target(Checkpoint(Description(SMALL)), "q8", options.threads, Silent())
+    cpu, tables, ours = torch.device("cpu"), target.tables, Recipe()
+    with tempfile.TemporaryDirectory() as folder, RunFolder(Path(folder), {}, False) as run:
+        write_corpus(target, OwnQuestions(engine, 1), run, inf, ROWS + 6000 * _HELD_OUT_SHARDS, Silent())
+        held_out, corpus = (
+            Corpus(run.shards()[:_HELD_OUT_SHARDS], cpu),
+            Corpus(run.shards()[_HELD_OUT_SHARDS:], cpu),
+        )
+        vocabulary = choose_vocabulary(corpus.token_counts(target.vocab_size))
+        config, sample = new_config(target.config, len(vocabulary)), Sample.of(corpus, tables)
+        torch.manual_seed(0)
+        plain = random_start(config, sample, tables, vocabulary)
+        blank = plain | {"lm_head.weight": torch.randn_like(plain["lm_head.weight"]) * 0.02}
+        fitted = fitted_start(config, sample, plain)
+        trials = {
+            "random start": (blank, replace(ours, frozen=())),
+            "the target's output layer": (plain, ours),
+            "and least squares": (fitted_start(config, sample, plain, copying=False), ours),
+            "and copying heads (ours)": (fitted, ours),
+            "ours, with the target's plain softmax": (fitted, replace(ours, teacher_temperature=1.0)),
+            "ours, with the target's argmax": (fitted, replace(ours, teacher_temperature=0.01)),
+            "ours, with one draft step": (fitted, replace(ours, step_shares=(1.0,))),
+        }
+        result = {}
+        for name, (start, recipe) in trials.items():
+            student = Student(config, start, tables, cpu)
+            optimizer = Optimizer(student, corpus, recipe, 0)
+            while optimizer.counts["rows"] < ROWS:
+                optimizer.step(optimizer.counts["rows"] / ROWS)
+            result[name] = student.acceptance(held_out.batches(512))
+    return {"acceptance_by_depth": result}
