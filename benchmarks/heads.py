@@ -57,7 +57,8 @@ def _versus_plain(
             "speedup": speed(map(Run.of, own)) / speed(map(Run.of, plain)),
             "tokens_per_round": sum(r.stats.output_tokens - 1 for r in own)
             / sum(r.stats.rounds for r in own),
-            "same_ids": f"{sum(a.token_ids == b.token_ids for a, b in zip(own, plain, strict=True))} of {len(own)}",
+            "replies": len(own),
+            "same_ids": sum(a.token_ids == b.token_ids for a, b in zip(own, plain, strict=True)),
         }
         for name, own in replies.items()
     }

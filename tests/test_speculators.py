@@ -1,4 +1,4 @@
-"""Heads against the speculators package's EAGLE-3 model. scripts/test-speculators sets it up and runs this."""
+"""Heads against the speculators package's EAGLE-3 model. scripts/test-speculators runs this."""
 
 import json
 

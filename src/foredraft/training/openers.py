@@ -25,7 +25,7 @@ _QUESTIONS = _choices("""
     What is | What are | What was | What does | Who was | Who is | Who wrote | When did | When was | Where is
     | Where did | Why do | Why is | Why did | How do | How does | How can I | How many | How would you | Which
     | Is it true that | Explain | Describe | Compare | List | Give me | Suggest | Tell me about | Should I
-    | I need help with | I'm planning | I am a | Imagine you are | Pretend to be | My friend | Analyze | Create
+    | I need help with | I'm planning | I am a | Imagine you are | Pretend to be | My friend | Analyze
 """)
 _WRITING = _choices("""
     Write a story about | Write a poem about | Write an email to | Write a blog post about | Write an essay on

@@ -18,7 +18,7 @@ class Recipe:
     learning_rate: float = 0.42  # over the hidden size
     batch_rows: int = 512
     step_shares: tuple[float, ...] = (1.0, 0.3, 0.1)  # later draft steps matter less, and cost as much
-    teacher_temperature: float = 0.5
+    teacher_temperature: float = 0.7
     frozen: tuple[str, ...] = ("lm_head.weight",)
 
 

@@ -4,8 +4,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from os.path import commonprefix
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +49,8 @@ def make_shard(
     target: Target[Any], hidden_size: int, conversations: Sequence[Conversation], seconds: float
 ) -> bytes:
     """The target's last capture must be its last layer's output. `seconds` is the run's time so far."""
-    shared = len(commonprefix([text.tokens[: text.prompt_length - 1] for text in conversations]))  # type: ignore[arg-type]
+    columns = zip(*(text.tokens[: text.prompt_length - 1] for text in conversations), strict=False)
+    shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
     parts = [
         _rows(target, hidden_size, text, shared if place % _SYSTEM_PROMPT_EVERY else 0)
         for place, text in enumerate(conversations)

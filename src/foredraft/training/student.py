@@ -29,12 +29,16 @@ class Student:
         self.vocabulary, self._whitening = start[VOCABULARY].to(device), start[WHITENING].to(device)
         self._teacher = output_layer(tables, self.vocabulary)
 
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """As they are saved: `fc` reads the captured states as they come."""
-        return self.ops.tensors | {"fc.weight": self.ops.tensors["fc.weight"] @ self._whitening}
+    def tensors(self, temperature: float) -> dict[str, torch.Tensor]:
+        """As they are saved: `fc` reads the states as they come, and logits are on the target's scale."""
+        own = self.ops.tensors
+        return own | {
+            "fc.weight": own["fc.weight"] @ self._whitening,
+            "norm.weight": own["norm.weight"] * temperature,
+        }
 
     def loss(self, batch: Batch, shares: Sequence[float], temperature: float) -> torch.Tensor:
-        """Cross-entropy against the target's distribution. Step k runs on a random `shares[k]` of the rows."""
+        """Cross-entropy against the target's distribution. Step k runs on a random `shares[k]` of rows."""
         with torch.no_grad():
             wanted = torch.softmax(batch.final @ self._teacher.T / temperature, -1)
             wanted *= torch.isin(batch.following, self.vocabulary)[:, None]

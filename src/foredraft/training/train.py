@@ -40,7 +40,9 @@ from foredraft.training.start import (
 from foredraft.training.student import VOCABULARY, Student
 
 _WRITING_SHARE = {True: 0.45, False: 0.85}  # of the time, by whether the head too is on the CPU
+_RECIPE = Recipe()
 _REPORTS = 10
+_LEAST_REPORT_SECONDS = 30  # apart, so that judging takes little of a short run
 _CHECKPOINT_SECONDS = 120
 
 
@@ -134,7 +136,10 @@ def train(job: Job, display: Display) -> dict[str, Any]:
 
         record = {"format_version": FORMAT_VERSION, **settings, "tokens": corpus.rows, "device": device.type}
         record |= {"cpu": engine.setup.cpu, "threads": engine.setup.threads, "curve": curve}
-        tensors = {name: tensor.cpu().numpy().astype(bfloat16) for name, tensor in student.tensors().items()}
+        tensors = {
+            name: tensor.cpu().numpy().astype(bfloat16)
+            for name, tensor in student.tensors(_RECIPE.teacher_temperature).items()
+        }
         files = {"README.md": model_card(record, config).encode(), "training.json": json_bytes(record)}
         for name, data in (
             files | speculators_files(config, tensors, vocabulary.numpy(), checkpoint)
@@ -197,17 +202,19 @@ def _fit(
     display: Display,
 ) -> list[dict[str, Any]]:
     """Returns the learning curve. `spent` is the seconds that the run took before its first step."""
-    optimizer = Optimizer(student, corpus, Recipe(), job.seed)
+    optimizer = Optimizer(student, corpus, _RECIPE, job.seed)
     state: dict[str, Any] = {"before": spent, "seconds": 0.0, "curve": []}
     if saved := run.load("checkpoint"):
         optimizer.restore(saved.pop("optimizer"))
         state = saved
     budget = max(60 * job.minutes - state["before"], 6 * job.minutes)  # a slow model may overrun its share
-    began, stored, curve = time.monotonic() - state["seconds"], time.monotonic(), state["curve"]
+    stored = reported = time.monotonic()
+    began, curve = stored - state["seconds"], state["curve"]
     while True:
         state["seconds"] = time.monotonic() - began
         progress = max(state["seconds"] / budget, optimizer.counts["rows"] / (job.epochs * corpus.rows))
-        reports = progress >= 1 or progress * _REPORTS >= len(curve)
+        due = progress * _REPORTS >= len(curve) and time.monotonic() - reported > _LEAST_REPORT_SECONDS
+        reports = progress >= 1 or due or not curve
         if reports:
             minutes, acceptance = (
                 (state["before"] + state["seconds"]) / 60,
@@ -220,6 +227,7 @@ def _fit(
             run.store("checkpoint", state | {"optimizer": optimizer.state()})
             stored = time.monotonic()
         if reports:
+            reported = stored
             shares = " ".join(f"{share:.1%}" for share in acceptance)
             display.say(f"{minutes:.1f} minutes: held-out acceptance by depth {shares}")
         if progress >= 1:
