@@ -115,6 +115,7 @@ def test_layouts_round_trip(deep, tmp_path):
     assert there["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [0, 2, 5]
     assert back["eagle_aux_hidden_state_layer_ids"] == [1, 3, 6]
     assert "midlayer.hidden_norm.weight" in load_file(tmp_path / "there/model.safetensors")
+    tensors["embed_tokens.weight"] = deep[1].model.embed_tokens.weight.bfloat16()
     torch.testing.assert_close(load_file(tmp_path / "back/model.safetensors"), tensors, atol=0, rtol=0)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from heads import DIALECTS, TARGET_WIDTH, random_tensors, save_head
+from safetensors.torch import load_file
 
 from foredraft import Engine
 from foredraft.decoding.protocols import Rows
@@ -48,6 +49,8 @@ def their_logits(folder):
 
 
 def for_speculators(folder, model, tensors, decoder=None, **flags):
+    embedding = load_file(model / "model.safetensors")["model.embed_tokens.weight"]
+    tensors = tensors | {"embed_tokens.weight": embedding}
     proposal = {"proposal_type": "greedy"}
     verifier = {"name_or_path": str(model), "architectures": ["LlamaForCausalLM"]}
     about = {

@@ -3,13 +3,17 @@
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.checkpoints.checkpoint import Checkpoint, Description, describes_head
 from foredraft.errors import InputError, require_extra
 from foredraft.export.destination import check_destination
 from foredraft.export.layouts import specforge_files, speculators_files
 from foredraft.export.probe import Probe
-from foredraft.models.eagle3_checkpoint import Eagle3Checkpoint, open_eagle3
+from foredraft.models.eagle3_checkpoint import EMBEDDING, Eagle3Checkpoint, open_eagle3
 from foredraft.models.eagle3_config import read_eagle3_config
 from foredraft.models.llama import Tables
 from foredraft.models.llama_config import read_llama_config
@@ -72,12 +76,19 @@ def _layout(
     reopen: Callable[[], Eagle3Checkpoint],
 ) -> float:
     tensors = {name: tensor.mapped() for name, tensor in head.weights.taken.items() if name != "d2t"}
+    if form == "speculators":
+        tensors[EMBEDDING] = _with_rows(head.embedding.mapped(), head.config.decoder.vocab_size)
     for name, data in _LAYOUTS[form](head.config, tensors, head.vocabulary, target).items():
         (folder / name).write_bytes(data)
     written = reopen()
     if written.config.captures != head.config.captures:
         raise InputError(f"the {form} layout names other layers than the head reads, so nothing was saved")
     return probe.require(probe.run_head(written), f"the {form} layout")
+
+
+def _with_rows(table: NDArray[Any], rows: int) -> NDArray[Any]:
+    """A head and its model may pad their vocabularies differently."""
+    return np.pad(table[:rows], [(0, max(rows - len(table), 0)), (0, 0)])
 
 
 def _onnx(head: Eagle3Checkpoint, folder: Path, probe: Probe) -> float:

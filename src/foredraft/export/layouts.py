@@ -19,6 +19,7 @@ Files = dict[str, bytes]  # config.json comes last: a folder that has it is comp
 def speculators_files(
     config: Eagle3Config, tensors: Arrays, vocabulary: NDArray[np.int64], target: Checkpoint
 ) -> Files:
+    """`tensors` should hold the embeddings: speculators 0.9 does not always notice that they are absent."""
     _refuse(
         "speculators",
         {

@@ -25,8 +25,8 @@ class Probe:
 
     def __init__(self, head: Eagle3Checkpoint) -> None:
         config, random = head.config, np.random.default_rng(0)
-        self._head = head
-        self._tokens = random.integers(head.embedding.shape[0], size=_PREFILL + _STEPS).tolist()
+        self._head, known = head, min(head.embedding.shape[0], config.decoder.vocab_size)
+        self._tokens = random.integers(known, size=_PREFILL + _STEPS).tolist()
         self._captured = random.standard_normal(
             (_PREFILL, len(config.captures) * config.target_hidden_size), np.float32
         )

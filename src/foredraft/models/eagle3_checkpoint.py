@@ -15,7 +15,7 @@ from foredraft.models.llama import Tables
 from foredraft.models.llama_config import LlamaConfig
 from foredraft.models.ops import Ops, Value
 
-_EMBEDDING, _OUTPUT = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING, _OUTPUT = "embed_tokens.weight", "lm_head.weight"
 _UNNEEDED = ("t2d", "rotary_emb.inv_freq", "verifier_norm.weight", "verifier_lm_head.weight")
 
 
@@ -44,8 +44,8 @@ def open_eagle3(description: Description, target: LlamaConfig, tables: Tables) -
     weights = Weights(name, tensors)
 
     embedding = tables.embedding
-    if _EMBEDDING in weights or not same_width:
-        embedding = weights.take(_EMBEDDING, decoder.vocab_size, decoder.hidden_size)
+    if EMBEDDING in weights or not same_width:
+        embedding = weights.take(EMBEDDING, decoder.vocab_size, decoder.hidden_size)
     vocabulary = np.arange(config.draft_vocab_size)
     if "d2t" in weights or not whole_vocabulary:
         vocabulary += weights.take("d2t", config.draft_vocab_size, integers=True).read()

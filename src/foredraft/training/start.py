@@ -139,7 +139,7 @@ def fitted_start(config: Eagle3Config, sample: Sample, start: Start, copying: bo
 
     inputs = torch.cat([captured, sample.embedded @ components[:own].T], 1)
     fit = _least_squares(inputs, wanted)
-    fc, o[:, :own] = fit.split([captured.shape[1], own], 1)
+    fc, o[:, :own] = torch.split(fit, [captured.shape[1], own], 1)
     fc = start["fc.weight"] = fc.contiguous()
     start["norm.weight"] *= _rms(inputs @ fit.T)
     q[:own] = k[:own] = _of_embedding(torch.randn(own, hidden) @ components * _SELF_FOCUS / hidden**0.5)

@@ -22,6 +22,7 @@ from foredraft.checkpoints.files import json_bytes, save
 from foredraft.engine import Engine, Setup
 from foredraft.errors import InputError
 from foredraft.export.layouts import speculators_files
+from foredraft.models.eagle3_checkpoint import EMBEDDING
 from foredraft.models.llama_config import LlamaConfig, read_llama_config
 from foredraft.prompt_file import PromptRecord, read_prompts
 from foredraft.training.card import model_card
@@ -140,6 +141,7 @@ def train(job: Job, display: Display) -> dict[str, Any]:
             name: tensor.cpu().numpy().astype(bfloat16)
             for name, tensor in student.tensors(_RECIPE.teacher_temperature).items()
         }
+        tensors[EMBEDDING] = target.tables.embedding.mapped()
         files = {"README.md": model_card(record, config).encode(), "training.json": json_bytes(record)}
         for name, data in (
             files | speculators_files(config, tensors, vocabulary.numpy(), checkpoint)
@@ -181,7 +183,7 @@ def _source(engine: Engine, records: Sequence[PromptRecord], seed: int) -> Sourc
 
 def _state_disk(job: Job, target: LlamaConfig, run: RunFolder, display: Display) -> None:
     # The start, and two checkpoints with Adam's moments while one replaces the other.
-    head = 4 * (135 * target.hidden_size**2 + min(target.vocab_size, 32_000) * target.hidden_size)
+    head = 4 * target.hidden_size * (135 * target.hidden_size + target.vocab_size)
     needed = job.tokens * bytes_per_row(target.hidden_size, 3) + head
     held = sum(path.stat().st_size for path in run.shards())
     free = shutil.disk_usage(
