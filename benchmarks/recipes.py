@@ -10,12 +10,13 @@ import torch
 from benchmarks.common import SMALL, Options, Result
 from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.training.conversations import OwnQuestions
+from foredraft.training.job import Silent
 from foredraft.training.optimizer import Optimizer, Recipe
 from foredraft.training.run_folder import RunFolder
 from foredraft.training.shards import Corpus
 from foredraft.training.start import Sample, choose_vocabulary, fitted_start, new_config, random_start
 from foredraft.training.student import Student
-from foredraft.training.train import Silent, load_target, write_corpus
+from foredraft.training.writing import load_target, write_corpus
 
 ROWS = 30_000
 _HELD_OUT_SHARDS = 2
@@ -25,7 +26,7 @@ def measure(options: Options) -> Result:
     engine, target = load_target(Checkpoint(Description(SMALL)), "q8", options.threads, Silent())
     cpu, tables, ours = torch.device("cpu"), target.tables, Recipe()
     with tempfile.TemporaryDirectory() as folder, RunFolder(Path(folder), {}, False) as run:
-        write_corpus(target, OwnQuestions(engine, 1), run, inf, ROWS + 6000 * _HELD_OUT_SHARDS, Silent())
+        write_corpus(target, OwnQuestions(engine, 1), run, inf, ROWS + 6500 * _HELD_OUT_SHARDS, Silent())
         held_out, corpus = (
             Corpus(run.shards()[:_HELD_OUT_SHARDS], cpu),
             Corpus(run.shards()[_HELD_OUT_SHARDS:], cpu),

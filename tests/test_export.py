@@ -119,6 +119,12 @@ def test_layouts_round_trip(deep, tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "back/model.safetensors"), tensors, atol=0, rtol=0)
 
 
+def test_mnn_refuses_a_head_with_embeddings_of_its_own(deep, tmp_path):
+    head = save_head(tmp_path / "head", random_tensors() | {"embed_tokens.weight": torch.ones(259, 72)})
+    with pytest.raises(InputError, match="embeddings of its own"):
+        export_head(head, deep[0], "mnn", tmp_path / "out")
+
+
 def test_a_wrong_export_fails_its_own_check(deep, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_head._Attention, "_rotated", lambda self, *values: values)
     with pytest.raises(InputError, match="does not reproduce the head"):

@@ -133,6 +133,8 @@ def test_an_incomplete_head_is_refused(deep, tmp_path, missing):
         ({"target_hidden_size": 64}, {}, "a head for a model of width 64"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 4, 30]}, {}, "the model has 8 layers"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 4]}, {}, "fc.weight has shape"),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, -1]}}, {}, "the model has 8 layers"),
+        ({"eagle_config": {"fc_norm": True}}, {}, "lacks the tensor fc_norm"),
         ({"norm_before_fc": True}, {}, "lacks the tensor input_norm"),
         ({"norm_before_fc": True, "fc_norm": True}, {}, "exclude each other"),
         ({"speculators_model_type": "dflash"}, {}, "dflash"),

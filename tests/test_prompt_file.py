@@ -57,3 +57,12 @@ def test_a_bad_file_is_named_by_line(tmp_path, data, cause):
     (tmp_path / "file").write_bytes(data)
     with pytest.raises(InputError, match=cause):
         read_prompts(tmp_path / "file")
+
+
+def test_a_repeated_prompt_and_a_system_key_are_understood(tmp_path):
+    turns = [*user("Hi"), {"role": "assistant", "content": "Hello"}]
+    shared = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+    records = [{"prompt": "Hi", "messages": turns}, {"system": "Be brief.", "conversations": shared}]
+    (tmp_path / "file").write_text(json.dumps(records))
+    found = [record.messages for record in read_prompts(tmp_path / "file")]
+    assert found == [turns, [{"role": "system", "content": "Be brief."}, *turns]]

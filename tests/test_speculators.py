@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from foredraft import Engine
 from foredraft.decoding.protocols import Rows
 from foredraft.export.export import export_head
-from foredraft.training.train import Job, Silent, train
+from foredraft.training.job import Job, Silent
+from foredraft.training.train import train
 
 speculators = pytest.importorskip("speculators")
 

@@ -18,9 +18,11 @@ from foredraft.export.export import export_head
 from foredraft.models.eagle3_config import read_eagle3_config
 from foredraft.prompt_file import read_prompts
 from foredraft.training.conversations import Conversation, DataFile, OwnQuestions
+from foredraft.training.job import Job, Silent
 from foredraft.training.shards import Corpus, make_shard
 from foredraft.training.student import Student, output_layer
-from foredraft.training.train import Job, Silent, load_target, train
+from foredraft.training.train import train
+from foredraft.training.writing import load_target
 
 CHAIN = Speculation("fixed", depth=3, ngram=False)
 
@@ -48,7 +50,7 @@ def engine_acceptance(engine, texts):
 def trained(tmp_path_factory):
     """For 135M. It is bounded by its corpus and not by time, so a slow machine trains the same head."""
     out = tmp_path_factory.mktemp("trained")
-    return out, train(Job(SMALL, out, tokens=10_000, epochs=2), Silent())
+    return out, train(Job(SMALL, out, tokens=14_000, epochs=2), Silent())
 
 
 def test_a_briefly_trained_head_drafts_in_the_engine_as_the_trainer_said(trained, tmp_path):
@@ -92,7 +94,7 @@ def test_a_shuffled_head_is_warned_of(trained, tmp_path, recwarn):
 def test_unrolling_packed_texts_is_drafting_each_alone(deep, tmp_path, shares):
     _, target = load_target(Checkpoint(Description(deep[0])), "bf16", 1, Silent())
     texts = [Conversation([*range(first, first + 10)], 3) for first in (7, 70)]
-    (tmp_path / "shard").write_bytes(make_shard(target, 72, texts, 0))
+    (tmp_path / "shard").write_bytes(make_shard(target, 72, texts, lambda: 0))
     (batch,) = Corpus([tmp_path / "shard"], torch.device("cpu")).batches(512)
     texts.sort(key=lambda text: text.tokens[1] != batch.tokens[0])  # as they were shuffled
 
@@ -122,7 +124,7 @@ def test_conversations_are_read_as_they_are_and_prompts_are_answered(tiny, tmp_p
     path = tmp_path / "data.jsonl"
     path.write_text("\n".join(map(json.dumps, records * 3)))
     engine = Engine.load(tiny)
-    source = DataFile(engine, read_prompts(path), 0)
+    source = DataFile(engine, read_prompts(path), 0, Silent())
     held_out, texts = source.batch(0), source.batch(1)
     assert (len(held_out), len(texts), source.batch(2)) == (1, 8, [])
     assert {text.prompt_length for text in held_out + texts} == {len(engine.encode(turns[:1]))}
@@ -160,6 +162,22 @@ def test_an_existing_folder_is_not_overwritten_unasked(tiny_copy, tmp_path):
         train(Job(str(tiny_copy), tiny_copy, data, overwrite=True), Silent())
 
 
+@pytest.mark.parametrize("mine", ["unfinished", "unfinished/draft.txt"])
+def test_a_users_own_unfinished_is_left_alone(tiny, tmp_path, mine):
+    (tmp_path / mine).parent.mkdir(exist_ok=True)
+    (tmp_path / mine).write_text("mine")
+    with pytest.raises(InputError, match="is not a training run's"):
+        train(Job(str(tiny), tmp_path, overwrite=True), Silent())
+    assert (tmp_path / mine).read_text() == "mine"
+
+
+def test_the_corpus_stays_within_its_tokens(tiny, tmp_path):
+    job = Job(
+        str(tiny), tmp_path / "head", write_data(tmp_path / "data.jsonl"), tokens=1500, epochs=1, threads=1
+    )
+    assert 0 < train(job, Silent())["corpus_tokens"] <= 1500
+
+
 def test_the_same_command_resumes_a_killed_run(tiny, tmp_path):
     out, data = tmp_path / "head", write_data(tmp_path / "data.jsonl", 130)
     flags = ["--model", tiny, "--out", out, "--data", data, "--threads", "1", "--epochs", "3", "--json"]
@@ -172,12 +190,16 @@ def test_the_same_command_resumes_a_killed_run(tiny, tmp_path):
                 time.sleep(0.01)
             process.send_signal(signal.SIGSTOP)
             with pytest.raises(InputError, match="another process"):
-                train(Job(str(tiny), out, data), Silent())
+                train(Job(str(tiny), out, data, epochs=3), Silent())
             process.kill()
         assert all(path.stat().st_mtime_ns == written for path, written in kept.items())
         kept = {path: path.stat().st_mtime_ns for path in out.glob("unfinished/shard-*")}
-    with pytest.raises(InputError, match="unfinished run with another seed"):
-        train(Job(str(tiny), out, data, seed=1), Silent())
+    with pytest.raises(InputError, match="unfinished run whose minutes is 60"):
+        train(Job(str(tiny), out, data, minutes=90, epochs=3), Silent())
+    shutil.copy(tiny / "config.json", out)
+    with pytest.raises(InputError, match="holds a model"):
+        train(Job(str(tiny), out, data, epochs=3), Silent())
+    (out / "config.json").unlink()
     reached = torch.load(out / "unfinished/checkpoint.pt")["curve"]
 
     done = subprocess.run(command, capture_output=True, text=True, check=True)

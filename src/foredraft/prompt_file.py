@@ -110,9 +110,17 @@ def _message(entry: Any, place: str) -> Any:
     return message
 
 
+def _opens_with(messages: Any, prompt: Any, place: str) -> bool:
+    """Some data sets repeat a conversation's first question as its "prompt"."""
+    opening = [_message(message, place) for message in messages[:2]] if isinstance(messages, list) else []
+    return any(isinstance(m, dict) and str(m.get("content")).strip() == str(prompt).strip() for m in opening)
+
+
 def _record(entry: Any, place: str) -> PromptRecord:
     fields = {"prompt": entry} if isinstance(entry, str) else _folded(entry, place)
     keys = [key for key in _PROMPT_KEYS if key in fields] if isinstance(fields, dict) else []
+    if keys == ["prompt", "messages"] and _opens_with(fields["messages"], fields["prompt"], place):
+        keys = ["messages"]
     if len(keys) != 1:
         raise InputError(
             f'{place}: expected an object with exactly one of "prompt", "messages", "turns" and '
@@ -134,4 +142,6 @@ def _record(entry: Any, place: str) -> PromptRecord:
         messages = value
     else:
         raise InputError(f'{place}: "{keys[0]}" must hold text, or messages with a "role" and "content"')
+    if (system := fields.get("system")) and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
     return PromptRecord(str(fields.get("task", fields.get("category", "prompts"))).strip(), messages, place)

@@ -9,6 +9,7 @@ from rich.progress import Progress
 
 from foredraft.cli.terminal import notes
 from foredraft.errors import require_extra
+from foredraft.training.job import Job
 
 _LOG_SECONDS = 60  # between lines of progress, where there is no terminal to draw a bar on
 
@@ -34,11 +35,11 @@ def train(
     data: Annotated[
         Path | None, typer.Option(help="Prompts or conversations. Default: the model's own.")
     ] = None,
-    minutes: Annotated[float, typer.Option(help="For writing texts and training together.")] = 60,
+    minutes: Annotated[float, typer.Option(help="For writing texts and training together.")] = Job.minutes,
     tokens: Annotated[
         int, typer.Option(help="The corpus's greatest size, which sets the disk needed.")
-    ] = 500_000,
-    epochs: Annotated[int, typer.Option(help="The most passes over the corpus.")] = 6,
+    ] = Job.tokens,
+    epochs: Annotated[int, typer.Option(help="The most passes over the corpus.")] = Job.epochs,
     weights: Annotated[str, typer.Option(help="The model's format: bf16, q8 or q4.")] = "q8",
     threads: Annotated[int | None, typer.Option(help="Default: the physical cores available.")] = None,
     seed: Annotated[int, typer.Option(help="Chooses the texts and the first weights.")] = 0,
@@ -47,13 +48,13 @@ def train(
 ) -> None:
     """Train an EAGLE-3 draft head for a model."""
     require_extra("train", "training", "torch")
-    from foredraft.training import train as training  # PyTorch is slow to import
+    from foredraft.training.train import train as run_job  # PyTorch is slow to import
 
-    job = training.Job(model, out, data, minutes, tokens, epochs, weights, threads, seed, overwrite)
+    job = Job(model, out, data, minutes, tokens, epochs, weights, threads, seed, overwrite)
     with Progress(
         console=notes, transient=True, auto_refresh=False, disable=not notes.is_terminal
     ) as progress:
-        record = training.train(job, _Display(progress))
+        record = run_job(job, _Display(progress))
     notes.print(f"Saved. Try: {shlex.join(['foredraft', 'bench', '--model', model, '--draft', str(out)])}")
     if as_json:
         print(json.dumps(record))

@@ -16,6 +16,7 @@ from foredraft.decoding.tree import Guess, Node, Tree
 from foredraft.drafters.scoring import BACKLOG_ROWS, READING_ROWS, Asked, known_to, score_nodes
 
 _ROUNDS_TO_JUDGE = 24
+_FAIR_LIST = 5  # tokens; options that leave fewer would make a working head look bad
 _BROKEN = 0.1  # a working head lists the next token far more often than this
 
 
@@ -73,7 +74,7 @@ class HeadDrafter(Drafter):
         if (draft := self._drafts.get(tree.request)) and draft.scored:
             self.model.keep(draft.sequence, [])
             draft.scored = {}
-        if guess := tree.root.guesses.get(self.name):
+        if (guess := tree.root.guesses.get(self.name)) and len(guess.tokens) >= _FAIR_LIST:
             self._judge(tree.request.tokens[-len(path)] in guess.tokens)
 
     def release(self, request: Request) -> None:

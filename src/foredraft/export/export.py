@@ -1,7 +1,6 @@
 """Exports a head. Nothing reaches the destination until it has been read back and checked."""
 
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.checkpoints.checkpoint import Checkpoint, Description, describes_head
+from foredraft.checkpoints.weights import Tensor
 from foredraft.errors import InputError, require_extra
 from foredraft.export.destination import check_destination
 from foredraft.export.layouts import specforge_files, speculators_files
@@ -40,21 +40,17 @@ def export_head(
     head = open_eagle3(described, config, tables)
     probe = Probe(head)
 
+    if form == "mnn" and not _same(head.embedding, tables.embedding):
+        raise InputError(f"{name} has embeddings of its own, and MNN's runtime feeds a head the model's")
+
     try:
-        out.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=".", dir=out if out.exists() else out.resolve().parent
-        ) as scratch:
+        beside = out if out.exists() else out.resolve().parent
+        beside.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=beside) as scratch:
             folder = Path(scratch)
             if form in _LAYOUTS:
-                error = _layout(
-                    form,
-                    head,
-                    target,
-                    folder,
-                    probe,
-                    lambda: open_eagle3(Description(folder), config, tables),
-                )
+                _write_layout(form, head, target, folder)
+                error = _check_layout(head, open_eagle3(Description(folder), config, tables), probe)
             else:
                 error = _onnx(head, folder, probe) if form == "onnx" else _mnn(head, folder, probe)
             made = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
@@ -67,23 +63,24 @@ def export_head(
     return [out / file for file in files], error
 
 
-def _layout(
-    form: str,
-    head: Eagle3Checkpoint,
-    target: Checkpoint,
-    folder: Path,
-    probe: Probe,
-    reopen: Callable[[], Eagle3Checkpoint],
-) -> float:
+def _same(ours: Tensor, theirs: Tensor) -> bool:
+    rows = slice(0, min(ours.shape[0], theirs.shape[0]), 97)
+    a, b = (tensor.mapped()[rows].astype(np.float32) for tensor in (ours, theirs))
+    return a.shape == b.shape and np.allclose(a, b, rtol=0.01, atol=1e-4)  # one may be f16, and one bf16
+
+
+def _write_layout(form: str, head: Eagle3Checkpoint, target: Checkpoint, folder: Path) -> None:
     tensors = {name: tensor.mapped() for name, tensor in head.weights.taken.items() if name != "d2t"}
     if form == "speculators":
         tensors[EMBEDDING] = _with_rows(head.embedding.mapped(), head.config.decoder.vocab_size)
     for name, data in _LAYOUTS[form](head.config, tensors, head.vocabulary, target).items():
         (folder / name).write_bytes(data)
-    written = reopen()
+
+
+def _check_layout(head: Eagle3Checkpoint, written: Eagle3Checkpoint, probe: Probe) -> float:
     if written.config.captures != head.config.captures:
-        raise InputError(f"the {form} layout names other layers than the head reads, so nothing was saved")
-    return probe.require(probe.run_head(written), f"the {form} layout")
+        raise InputError("the new layout names other layers than the head reads, so nothing was saved")
+    return probe.require(probe.run_head(written), "the new layout")
 
 
 def _with_rows(table: NDArray[Any], rows: int) -> NDArray[Any]:

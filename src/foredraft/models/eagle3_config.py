@@ -66,6 +66,9 @@ def read_eagle3_config(
     trained_length = ours.count("trained_length") if ours.get("trained_length") else None
     windows = _windows(Settings(settings, config.source), decoder, trained_length)
 
+    def flag(key: str, default: bool = False) -> bool:
+        return config.flag(key, nested.flag(key, default))
+
     head = Eagle3Config(
         decoder=replace(decoder, windows=windows),
         target_hidden_size=config.count("target_hidden_size", decoder.hidden_size),
@@ -74,12 +77,12 @@ def read_eagle3_config(
         settings=settings,
         trained_length=trained_length,
         first_layer="midlayer" if midlayer else "layers.0",
-        norm_before_residual=config.flag("norm_before_residual"),
-        norm_before_fc=config.flag("norm_before_fc"),
-        fc_norm=config.flag("fc_norm"),
+        norm_before_residual=flag("norm_before_residual"),
+        norm_before_fc=flag("norm_before_fc"),
+        fc_norm=flag("fc_norm"),
         # One key, two meanings.
-        feeds_back_normed=config.flag("norm_output") and not midlayer,
-        norms_logits=config.flag("norm_output", True) or not midlayer,
+        feeds_back_normed=flag("norm_output") and not midlayer,
+        norms_logits=flag("norm_output", True) or not midlayer,
     )
     if head.norm_before_fc and head.fc_norm:
         raise InputError(f"{config.source}: norm_before_fc and fc_norm exclude each other")
@@ -109,7 +112,7 @@ def _captures(config: Settings, nested: Settings, layers: int) -> tuple[int, ...
     if not ids and layers < 7:
         raise InputError(f"{config.source} must give {key}: a model of {layers} layers has no default")
     ids = ids or list(default_captures(layers))
-    if not isinstance(ids, list) or not all(type(i) is int and 0 <= i + shift <= layers for i in ids):
+    if not isinstance(ids, list) or not all(type(i) is int and 0 <= i <= layers - shift for i in ids):
         raise InputError(
             f"{config.source}: {key} is {ids!r}, but the model has {layers} layers; "
             "use or train a head for this model"

@@ -33,7 +33,7 @@ It guesses tokens for one model, which checks them, so it changes the speed and 
 
 <pre>{command}</pre>
 
-foredraft trained it on {record["tokens"]:,} tokens from {texts}. It reads the inputs of layers
+foredraft trained it on {record["corpus_tokens"]:,} tokens from {texts}. It reads the inputs of layers
 {", ".join(map(str, config.captures))}, drafts from {config.draft_vocab_size:,} tokens, and has learnt to look
 {config.trained_length} tokens back. Its output layer derives from the model's, whose licence applies.
 

@@ -8,6 +8,7 @@ from typing import Protocol
 from foredraft.decoding.options import Sampling
 from foredraft.engine import MAX_BATCH, Engine
 from foredraft.prompt_file import PromptRecord
+from foredraft.training.job import Display
 from foredraft.training.openers import draw_opener
 
 _QUESTION_TOKENS = 72
@@ -74,18 +75,19 @@ class OwnQuestions:
 class DataFile:
     """Prompts are answered by the model; conversations that end with an answer are read as they are."""
 
-    def __init__(self, engine: Engine, records: Sequence[PromptRecord], seed: int) -> None:
+    def __init__(self, engine: Engine, records: Sequence[PromptRecord], seed: int, display: Display) -> None:
         self._engine, self._seed = engine, seed
-        texts = [self._encode(record) for record in records]
-        random.Random(seed).shuffle(texts)
-        held_out = min(MAX_BATCH, -(-len(texts) // 10))
-        self._batches = [texts[:held_out]]
-        self._batches += [
-            texts[start : start + MAX_BATCH] for start in range(held_out, len(texts), MAX_BATCH)
-        ]
+        for number, record in enumerate(records):  # the ids are not kept: a large file may go mostly unused
+            if number % 100 == 0:
+                display.advance("Checking the data", number / len(records))
+            self._encode(record)
+        records = random.Random(seed).sample(records, len(records))
+        held_out = min(MAX_BATCH, -(-len(records) // 10))
+        self._batches = [records[:held_out]]
+        self._batches += [records[at : at + MAX_BATCH] for at in range(held_out, len(records), MAX_BATCH)]
 
     def batch(self, index: int) -> list[Conversation]:
-        texts = self._batches[index] if index < len(self._batches) else []
+        texts = list(map(self._encode, self._batches[index])) if index < len(self._batches) else []
         finished = [text for text in texts if index and len(text.tokens) > text.prompt_length]
         prompts = [text.tokens[: text.prompt_length] for text in texts if text not in finished]
         chance = random.Random(f"{self._seed} {index}")

@@ -24,7 +24,7 @@ class Recipe:
 
 class Optimizer:
     def __init__(self, student: Student, corpus: Corpus, recipe: Recipe, seed: int) -> None:
-        self._student, self._corpus, self._recipe, self._seed = student, corpus, recipe, seed
+        self.student, self.corpus, self._recipe, self._seed = student, corpus, recipe, seed
         parameters = student.ops.parameters
         self._trained = {
             name: p.requires_grad_() for name, p in parameters.items() if name not in recipe.frozen
@@ -42,7 +42,7 @@ class Optimizer:
         self.counts["rows"] += len(batch)
         scale = min(self.counts["steps"] / _WARM_UP_STEPS, 1) * (1 - progress)
         self._adam.param_groups[0]["lr"] = recipe.learning_rate / batch.final.shape[1] * scale
-        loss = self._student.loss(batch, recipe.step_shares, recipe.teacher_temperature)
+        loss = self.student.loss(batch, recipe.step_shares, recipe.teacher_temperature)
         torch.autograd.backward(loss)
         if not torch.nn.utils.clip_grad_norm_(self._trained.values(), 1.0).isfinite():
             raise InputError("training diverged; start again with another --seed and --overwrite")
@@ -62,7 +62,7 @@ class Optimizer:
     def _endless_batches(self) -> Iterator[Batch]:
         counts = self.counts
         while True:
-            for batch in self._corpus.batches(
+            for batch in self.corpus.batches(
                 self._recipe.batch_rows, self._seed + counts["epoch"], counts["batch"]
             ):
                 counts["batch"] += 1

@@ -41,7 +41,7 @@ class RunFolder:
         if not self.resumes:
             self.remove()
             self.path.mkdir(exist_ok=True)
-            save(self.path / "run.json", json_bytes(self._settings))
+            save(self.path / "run.json", json_bytes(self._settings | {"overwrite": self._overwrite}))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -73,14 +73,23 @@ class RunFolder:
                 self.path.rename(Path(bin_folder, "run"))  # at once, so that no half of a run is resumed
 
     def _check(self) -> bool:
+        """Whether there is a run to go on with."""
+        check_destination(self._out, overwrite=True)
         if not (self.path / "run.json").exists():
+            if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+                raise InputError(f"{self.path} is not a training run's; move it, or choose another --out")
             check_destination(self._out, self._overwrite)
             return False
-        saved = read_object(self.path / "run.json")
+        try:
+            saved = read_object(self.path / "run.json")
+        except InputError:
+            saved = {}
         changed = [key for key, value in self._settings.items() if saved.get(key) != value]
         if changed and not self._overwrite:
             raise InputError(
-                f"{self._out} holds an unfinished run with another {changed[0]} ({saved.get(changed[0])}); "
+                f"{self._out} holds an unfinished run whose {changed[0]} is {saved.get(changed[0], 'lost')}; "
                 "repeat its command to go on, or give --overwrite to start again"
             )
+        if (self._out / "config.json").exists():  # a head was put here since the run began
+            check_destination(self._out, self._overwrite or saved.get("overwrite") is True)
         return not changed

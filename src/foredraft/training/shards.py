@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -46,9 +46,9 @@ def bytes_per_row(hidden_size: int, captures: int) -> int:
 
 
 def make_shard(
-    target: Target[Any], hidden_size: int, conversations: Sequence[Conversation], seconds: float
+    target: Target[Any], hidden_size: int, conversations: Sequence[Conversation], clock: Callable[[], float]
 ) -> bytes:
-    """The target's last capture must be its last layer's output. `seconds` is the run's time so far."""
+    """The target's last capture must be its last layer's output. `clock` gives the run's time so far."""
     columns = zip(*(text.tokens[: text.prompt_length - 1] for text in conversations), strict=False)
     shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
     parts = [
@@ -58,9 +58,8 @@ def make_shard(
     lengths = [len(part["tokens"]) for part in parts]
     pieces = [len(piece) for n in lengths if n for piece in np.array_split(range(n), -(-n // TRAINED_LENGTH))]
     arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return bytes(
-        safetensors.numpy.save(arrays | {"bounds": np.cumsum([0, *pieces]), "seconds": np.array([seconds])})
-    )
+    arrays |= {"bounds": np.cumsum([0, *pieces]), "seconds": np.array([clock()])}
+    return bytes(safetensors.numpy.save(arrays))
 
 
 def _rows(target: Target[Any], hidden_size: int, text: Conversation, first: int) -> Arrays:

@@ -1,0 +1,46 @@
+"""What a training run is asked for, and where it reports."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from foredraft.backends.native.ops import check_weight_format
+from foredraft.errors import InputError
+
+
+@dataclass(frozen=True)
+class Job:
+    """docs/heads.md describes the fields, as the flags of `foredraft train`."""
+
+    model: str
+    out: Path
+    data: Path | None = None
+    minutes: float = 60
+    tokens: int = 500_000
+    epochs: int = 6  # more would only memorise a small corpus
+    weights: str = "q8"
+    threads: int | None = None
+    seed: int = 0
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 < self.minutes < math.inf or min(self.tokens, self.epochs) < 1:
+            raise InputError("--minutes, --tokens and --epochs must be positive numbers")
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"--seed must be from 0 to {2**32 - 1}")
+        check_weight_format("weights", self.weights)
+
+
+class Display(Protocol):
+    def say(self, line: str) -> None: ...
+
+    def advance(self, stage: str, share: float) -> None: ...
+
+
+class Silent:
+    def say(self, line: str) -> None:
+        pass
+
+    def advance(self, stage: str, share: float) -> None:
+        pass

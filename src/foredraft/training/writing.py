@@ -1,0 +1,50 @@
+"""The first stage: the model writes or reads texts, and its states are stored."""
+
+import time
+from itertools import accumulate
+
+from foredraft.backends.native.hardware import open_processor
+from foredraft.backends.native.loader import load_models
+from foredraft.backends.native.target import NativeTarget
+from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.engine import Engine, Setup
+from foredraft.models.llama_config import read_llama_config
+from foredraft.training.conversations import Source
+from foredraft.training.job import Display
+from foredraft.training.run_folder import RunFolder
+from foredraft.training.shards import make_shard, read_array
+from foredraft.training.start import captures_for
+
+
+def load_target(
+    checkpoint: Checkpoint, weights: str, threads: int | None, display: Display
+) -> tuple[Engine, NativeTarget]:
+    """An engine whose cache keeps the states that a head reads, and the last one, which it learns."""
+    config, processor = read_llama_config(checkpoint.config, checkpoint.name), open_processor(threads)
+    captures = (*captures_for(config), config.layers)
+    target, _ = load_models(processor, checkpoint, None, (weights, weights), None, display.say, captures)
+    return Engine(checkpoint, target, None, Setup.native(checkpoint.name, None, weights, processor)), target
+
+
+def write_corpus(
+    target: NativeTarget, source: Source, run: RunFolder, seconds: float, tokens: int, display: Display
+) -> None:
+    """Goes on from the run's last shard. The first is held out, so it writes two at least."""
+    shards, full = run.shards(), False
+    rows = sum(int(read_array(path, "bounds")[-1]) for path in shards)
+    began = time.monotonic() - (float(read_array(shards[-1], "seconds")[0]) if shards else 0)
+
+    def clock() -> float:
+        return time.monotonic() - began
+
+    while len(shards) < 2 or not (full or clock() >= seconds or rows >= tokens):
+        display.advance(f"Writing texts: {rows:,} tokens", min(max(clock() / seconds, rows / tokens), 1))
+        if not (texts := source.batch(len(shards))):
+            break
+        room = tokens - rows if shards else tokens // 2
+        fitting = sum(total <= room for total in accumulate(len(text.tokens) for text in texts))
+        full = fitting < len(texts)
+        shards.append(
+            run.add_shard(make_shard(target, target.config.hidden_size, texts[: fitting or 1], clock))
+        )
+        rows += int(read_array(shards[-1], "bounds")[-1])
