@@ -38,7 +38,7 @@ def main(
     openvino: Annotated[
         tuple[Path, Path] | None, typer.Option(help="1.7B and 135M, exported with int8 weights.")
     ] = None,
-    head: Annotated[Path | None, typer.Option(help="A head trained for 360M.")] = None,
+    head: Annotated[Path | None, typer.Option(help="For the heads section: one trained for 360M.")] = None,
     peers_every: Annotated[int, typer.Option(help="Peers get every nth prompt; 0 for none.")] = 1,
 ) -> None:
     if unknown := set(sections or ()) - set(SECTIONS):
@@ -47,7 +47,7 @@ def main(
     options = Options(prompts, processor.threads, openvino, head, peers_every)
     setup = {"cpu": cpu_name(), "isa": processor.isa, "threads": processor.threads, "prompts": prompts.name}
     out.mkdir(parents=True, exist_ok=True)
-    for section in sections or SECTIONS:
+    for section in sections or [name for name in SECTIONS if head or name != "heads"]:
         path = out / f"{section}.json"
         if not path.exists():
             module, function = SECTIONS[section]
