@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from benchmarks.common import Options
-from foredraft.backends.native.hardware import cpu_name, open_processor
+from foredraft.backends.hardware import cpu_name
+from foredraft.backends.native.processor import open_processor
 from foredraft.bench.compare import BUNDLED
 from foredraft.checkpoints.files import save
 

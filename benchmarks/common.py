@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from foredraft import Engine, Reply, Speculation
-from foredraft.backends.native.hardware import open_processor
 from foredraft.backends.native.memory import reserve
+from foredraft.backends.native.processor import open_processor
 from foredraft.bench.compare import BUNDLED
 from foredraft.prompt_file import read_prompts
 

@@ -9,12 +9,14 @@ import torch
 
 from benchmarks.common import SMALL, Options, Result
 from foredraft.checkpoints.checkpoint import Checkpoint, Description
+from foredraft.models.llama_config import read_llama_config
 from foredraft.training.conversations import OwnQuestions
+from foredraft.training.eagle3_design import Eagle3Design, fitted_start, random_start
 from foredraft.training.job import Silent
 from foredraft.training.optimizer import Optimizer, Recipe
 from foredraft.training.run_folder import RunFolder
 from foredraft.training.shards import Corpus
-from foredraft.training.start import Sample, choose_vocabulary, fitted_start, new_config, random_start
+from foredraft.training.start import Sample, choose_vocabulary
 from foredraft.training.student import Student
 from foredraft.training.writing import load_target, write_corpus
 
@@ -23,7 +25,9 @@ _HELD_OUT_SHARDS = 2
 
 
 def measure(options: Options) -> Result:
-    engine, target = load_target(Checkpoint(Description(SMALL)), "q8", options.threads, Silent())
+    checkpoint = Checkpoint(Description(SMALL))
+    design = Eagle3Design.of(read_llama_config(checkpoint.config, SMALL))
+    engine, target = load_target(checkpoint, design.captures, "q8", options.threads, Silent())
     cpu, tables, ours = torch.device("cpu"), target.tables, Recipe()
     with tempfile.TemporaryDirectory() as folder, RunFolder(Path(folder), {}, False) as run:
         write_corpus(target, OwnQuestions(engine, 1), run, inf, ROWS + 6500 * _HELD_OUT_SHARDS, Silent())
@@ -32,7 +36,7 @@ def measure(options: Options) -> Result:
             Corpus(run.shards()[_HELD_OUT_SHARDS:], cpu),
         )
         vocabulary = choose_vocabulary(corpus.token_counts(target.vocab_size))
-        config, sample = new_config(target.config, len(vocabulary)), Sample.of(corpus, tables)
+        config, sample = design.config, Sample.of(corpus, tables)
         torch.manual_seed(0)
         plain = random_start(config, sample, tables, vocabulary)
         blank = plain | {"lm_head.weight": torch.randn_like(plain["lm_head.weight"]) * 0.02}
@@ -48,7 +52,7 @@ def measure(options: Options) -> Result:
         }
         result = {}
         for name, (start, recipe) in trials.items():
-            student = Student(config, start, tables, cpu)
+            student = Student(design, start, tables, cpu)
             optimizer = Optimizer(student, corpus, recipe, 0)
             while optimizer.counts["rows"] < ROWS:
                 optimizer.step(optimizer.counts["rows"] / ROWS)

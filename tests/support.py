@@ -47,17 +47,25 @@ def make_checkpoint(folder, family="llama", dtype=torch.bfloat16, shard_size="1G
     }  # fmt: skip
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **{**sizes, **settings})
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    return save_model(transformers.AutoModelForCausalLM, config, folder, dtype, shard_size)
+
+
+def randomise(model):
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            spread = 0.3 if weight.ndim == 1 else 1.3 / weight.shape[1] ** 0.5
-            weight.copy_((torch.randn_like(weight) * spread + ("norm" in name)).bfloat16())
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+            fan_in = weight.shape[1] if weight.ndim == 2 else weight.shape[-1] if weight.ndim else 1
+            spread = 0.3 if weight.ndim <= 1 else 1.3 / fan_in**0.5
+            weight.copy_((torch.randn_like(weight) * spread + ("norm" in name or "ln_" in name)).bfloat16())
+    return model.eval()
+
+
+def save_model(loader, config, folder, dtype=torch.float32, shard_size="1GB"):
+    randomise(loader.from_config(config)).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"chat_template": TEMPLATE, "eos_token": "</s>"})
     )
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return loader.from_pretrained(folder, dtype=torch.float32)
 
 
 def edit_config(folder, file="config.json", **changes):

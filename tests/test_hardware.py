@@ -1,6 +1,6 @@
 import pytest
 
-from foredraft.backends.native.hardware import memory_limit, usable_cores
+from foredraft.backends.hardware import memory_limit, usable_cores
 
 
 @pytest.fixture

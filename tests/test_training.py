@@ -18,9 +18,11 @@ from foredraft.export.export import export_head
 from foredraft.models.eagle3_config import read_eagle3_config
 from foredraft.prompt_file import read_prompts
 from foredraft.training.conversations import Conversation, DataFile, OwnQuestions
+from foredraft.training.eagle3_design import Eagle3Design
 from foredraft.training.job import Job, Silent
 from foredraft.training.shards import Corpus, make_shard
-from foredraft.training.student import Student, output_layer
+from foredraft.training.start import output_layer
+from foredraft.training.student import Student
 from foredraft.training.train import train
 from foredraft.training.writing import load_target
 
@@ -92,7 +94,7 @@ def test_a_shuffled_head_is_warned_of(trained, tmp_path, recwarn):
 
 @pytest.mark.parametrize("shares", [(1, 1, 1), (1, 0.6, 0.4)])
 def test_unrolling_packed_texts_is_drafting_each_alone(deep, tmp_path, shares):
-    _, target = load_target(Checkpoint(Description(deep[0])), "bf16", 1, Silent())
+    _, target = load_target(Checkpoint(Description(deep[0])), (2, 4, 5), "bf16", 1, Silent())
     texts = [Conversation([*range(first, first + 10)], 3) for first in (7, 70)]
     (tmp_path / "shard").write_bytes(make_shard(target, 72, texts, lambda: 0))
     (batch,) = Corpus([tmp_path / "shard"], torch.device("cpu")).batches(512)
@@ -102,7 +104,9 @@ def test_unrolling_packed_texts_is_drafting_each_alone(deep, tmp_path, shares):
     config = read_eagle3_config(DECODER | {"draft_vocab_size": 200}, "head", target.config)
     start = {name: tensor.float() for name, tensor in tensors.items()}
     start |= {"whitening": torch.eye(216), "vocabulary": tensors["t2d"].nonzero()[:, 0]}
-    steps = list(Student(config, start, target.tables, torch.device("cpu")).unroll(batch, shares))
+    steps = list(
+        Student(Eagle3Design(config), start, target.tables, torch.device("cpu")).unroll(batch, shares)
+    )
     assert len(steps) == 3 and (shares[2] < 1 or [len(rows) for rows, _ in steps] == [16, 14, 12])
     for step, (rows, logits) in enumerate(steps):
         for row, found in zip(rows.tolist(), logits, strict=True):

@@ -1,74 +1,46 @@
 """The public face: loads the parts, and drives the decode loop for callers."""
 
-import os
 import threading
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from foredraft.backends.native._kernels import Processor
-from foredraft.backends.native.hardware import cpu_name, open_processor
-from foredraft.backends.native.head import NativeHead
-from foredraft.backends.native.loader import load_models
-from foredraft.backends.native.ops import check_weight_format
+from foredraft.assembly import ModelName, Parts, Wishes, assemble
 from foredraft.checkpoints.chat_template import Message
-from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.checkpoints.detokenizer import IncrementalDetokenizer
+from foredraft.checkpoints.images import image_parts, open_images
 from foredraft.checkpoints.tokenizer import Tokenizer, require_unicode
 from foredraft.decoding.core import Core
 from foredraft.decoding.costs import PassCosts
 from foredraft.decoding.options import Sampling, Speculation, token_ids
-from foredraft.decoding.protocols import Drafter, Target
+from foredraft.decoding.protocols import Drafter, Images
 from foredraft.decoding.reply import Chunk, Reply
 from foredraft.decoding.request import Request
-from foredraft.drafters.draft_model import ModelDrafter
-from foredraft.drafters.head import HeadDrafter
 from foredraft.drafters.ngram import NgramDrafter
 from foredraft.drafters.prediction import PredictionDrafter
-from foredraft.errors import InputError
+from foredraft.errors import InputError, require_extra
 
 Prompt = str | Sequence[int] | Sequence[Message]
-ModelName = str | os.PathLike[str]
 
 MAX_BATCH = 32
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What an engine runs, and on what."""
-
-    model: str
-    draft: str | None
-    backend: str
-    weights: str
-    cpu: str
-    isa: str
-    threads: int
-
-    @classmethod
-    def native(cls, model: str, draft: str | None, weights: str, processor: Processor) -> "Setup":
-        return cls(model, draft, "native", weights, cpu_name(), processor.isa, processor.threads)
 
 
 class Engine:
     """Make one with `Engine.load`. Threads may share it; their requests are batched together."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, target: Target[Any], drafter: Drafter | None, setup: Setup
-    ) -> None:
-        self.setup = setup
-        self.target = target
+    def __init__(self, parts: Parts) -> None:
+        checkpoint = parts.checkpoint
+        self.setup, self.target, self._image_reader = parts.setup, parts.target, parts.image_reader
         self.tokenizer: Tokenizer = checkpoint.tokenizer
         self.end_tokens: Collection[int] = checkpoint.end_tokens
         self.generation_config: Mapping[str, Any] = checkpoint.generation_config
         self.drafters: list[Drafter] = [PredictionDrafter(self.tokenizer.encode), NgramDrafter()]
-        if drafter:
+        for drafter in parts.drafters:
             if drafter.name in (other.name for other in self.drafters):
                 raise InputError(f"the drafter's name {drafter.name!r} is taken; choose another")
             self.drafters.append(drafter)
-        self.core = Core(target, self.drafters, PassCosts.measure(target), MAX_BATCH)
+        self.core = Core(self.target, self.drafters, PassCosts.measure(self.target), MAX_BATCH)
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
         self._stepping_thread: int | None = None
 
@@ -78,47 +50,21 @@ class Engine:
         model: ModelName,
         draft: ModelName | Drafter | None = None,
         backend: str = "auto",
-        weights: str = "q8",
+        weights: str | None = None,
         threads: int | None = None,
         *,
+        device: str | None = None,
         draft_weights: str | None = None,
         cache_tokens: int | None = None,
         progress: Callable[[str], None] = lambda stage: None,
     ) -> "Engine":
         """docs/library.md describes the arguments."""
-        if backend not in ("auto", "native"):
-            raise InputError(f'backend {backend!r} is not implemented; use "native"')
-        check_weight_format("weights", weights)
-        check_weight_format("draft_weights", draft_weights or "q8")
-        if not (draft is None or isinstance(draft, str | os.PathLike | Drafter)):
-            raise InputError(f"draft must be a hub id, a folder or a Drafter with a name, not {draft!r}")
-        processor = open_processor(threads)
-
-        main = Checkpoint(Description(model))
-        drafter = draft if isinstance(draft, Drafter) else None
-        described = Description(draft) if isinstance(draft, str | os.PathLike) else None
-        formats = (weights, draft_weights or "q8")
-        target, small = load_models(processor, main, described, formats, cache_tokens, progress)
-        if isinstance(small, NativeHead):
-            drafter = HeadDrafter(target, small, PassCosts.measure(small))
-        elif small:
-            drafter = ModelDrafter(small, PassCosts.measure(small))
-        draft_name = described.name if described else drafter.name if drafter else None
-        setup = Setup.native(main.name, draft_name, weights, processor)
-        return cls(main, target, drafter, setup)
+        wishes = Wishes(backend, weights, draft_weights, device, threads, cache_tokens, progress)
+        return cls(assemble(model, draft, wishes))
 
     def encode(self, prompt: Prompt, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
         """The token ids that the model will read for this prompt."""
-        if isinstance(prompt, str):
-            return self.tokenizer.encode_prompt(prompt) if prompt else []
-        items: list[Any] | None = None
-        if isinstance(prompt, Sequence | np.ndarray) and not isinstance(prompt, bytes):
-            items = list(prompt)
-        if items is None:
-            raise InputError(f"a prompt is a string, chat messages or token ids, not {type(prompt).__name__}")
-        if items and all(isinstance(item, Mapping) for item in items):
-            return self.tokenizer.encode(self.tokenizer.render_chat(items, chat_template_kwargs or {}))
-        return token_ids("the prompt", items, self.target.vocab_size)
+        return self._read(prompt, chat_template_kwargs)[0]
 
     def generate(
         self,
@@ -172,6 +118,24 @@ class Engine:
             for drafter in self.drafters:
                 drafter.clear_cache()
 
+    def _read(self, prompt: Prompt, arguments: Mapping[str, Any] | None) -> tuple[list[int], Images | None]:
+        if isinstance(prompt, str):
+            return self.tokenizer.encode_prompt(prompt) if prompt else [], None
+        items: list[Any] | None = None
+        if isinstance(prompt, Sequence | np.ndarray) and not isinstance(prompt, bytes):
+            items = list(prompt)
+        if items is None:
+            raise InputError(f"a prompt is a string, chat messages or token ids, not {type(prompt).__name__}")
+        if not items or not all(isinstance(item, Mapping) for item in items):
+            return token_ids("the prompt", items, self.target.vocab_size), None
+        if not (parts := image_parts(items)):
+            return self.tokenizer.encode(self.tokenizer.render_chat(items, arguments or {})), None
+        if self._image_reader is None:
+            raise InputError(f"{self.setup.model} reads no images; use a vision-language model")
+        require_extra("torch", "reading images", "PIL")
+        require_unicode(text := self.tokenizer.render_chat(items, arguments or {}))
+        return self._image_reader.read(text, open_images(parts))
+
     def _request(
         self,
         prompt: Prompt,
@@ -179,7 +143,7 @@ class Engine:
         speculation: Speculation | None,
         chat_template_kwargs: Mapping[str, Any] | None,
     ) -> Request:
-        ids = self.encode(prompt, chat_template_kwargs)
+        ids, images = self._read(prompt, chat_template_kwargs)
         speculation = speculation or Speculation()
         # A reply to messages starts afresh; any other continues the prompt's text, leading space and all.
         is_chat = bool(ids) and isinstance(prompt[0], Mapping)
@@ -191,6 +155,7 @@ class Engine:
             drafters=self.drafters,
             end_tokens=self.end_tokens,
             detokenizer=IncrementalDetokenizer(self.tokenizer, () if is_chat else ids),
+            images=images,
         )
         require_unicode(speculation.prediction or "")
         return request

@@ -5,9 +5,13 @@ class InputError(ValueError):
     """Something that the user can correct. The message names the cause and the remedy."""
 
 
+def has_modules(*modules: str) -> bool:
+    return all(importlib.util.find_spec(module) for module in modules)
+
+
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Checks for an optional dependency before the work that needs it begins."""
-    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+    if missing := [module for module in modules if not has_modules(module)]:
         raise InputError(
             f'{purpose} needs {" and ".join(missing)}; run `pip install ".[{extra}]"` in foredraft\'s folder'
         )

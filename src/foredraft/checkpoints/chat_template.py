@@ -1,6 +1,7 @@
 """Renders chat messages with a checkpoint's Jinja template, in a sandbox."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -17,15 +18,18 @@ from foredraft.errors import InputError
 
 Message = Mapping[str, Any]
 
+IMAGE_PARTS = ("image", "image_url")
+
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self._source = source
         self._special_tokens = special_tokens
+        self._takes_parts = bool(re.search(r"""['"]image['"]""", source))  # and some take nothing else
 
     def render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
         variables = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
-        checked = [_checked(message, number) for number, message in enumerate(messages, 1)]
+        checked = [_checked(message, number, self._takes_parts) for number, message in enumerate(messages, 1)]
         try:
             return self._compiled.render({**variables, **arguments, "messages": checked})
         except Exception as error:  # a template is a program, and can fail in any way
@@ -52,15 +56,24 @@ def find_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | No
     return source if isinstance(source, str) else None
 
 
-def _checked(message: Message, number: int) -> Message:
+def _checked(message: Message, number: int, takes_parts: bool) -> Message:
     if not isinstance(message.get("role"), str):
         raise InputError(f'message {number} needs a "role", such as "user"')
     content = message.get("content")
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        return {**message, "content": "\n".join(part["text"] for part in content)}
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+    if content is None and message.get("tool_calls"):
+        return message
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(parts, list) or not all(_is_text_part(p) or _is_image_part(p) for p in parts):
         raise InputError(f'message {number} needs text as its "content"')
-    return message
+    if takes_parts and (parts is content or message["role"] != "tool"):
+        return {**message, "content": [{"type": "image"} if _is_image_part(p) else p for p in parts]}
+    if any(map(_is_image_part, parts)):
+        raise InputError(f"message {number} has an image, and the model's chat template takes none")
+    return {**message, "content": "\n".join(part["text"] for part in parts)}
+
+
+def _is_image_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS
 
 
 def _is_text_part(part: object) -> bool:

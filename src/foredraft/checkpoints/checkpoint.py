@@ -2,18 +2,30 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from foredraft.checkpoints.files import read_object, read_object_if_present
 from foredraft.checkpoints.hub import Source
+from foredraft.checkpoints.mtp_layout import find_mtp
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.checkpoints.weights import Weights, list_tensors
 from foredraft.errors import InputError
 
+DraftKind = Literal["model", "eagle3", "mtp", "assistant", "dflash"]
 
-def describes_head(config: Mapping[str, Any]) -> bool:
+
+def head_kind(config: Mapping[str, Any]) -> DraftKind | None:
+    """None for a language model."""
+    keys = ("speculators_model_type", "model_type", "architectures")
+    named = " ".join(str(config.get(key)) for key in keys).lower()
+    if "_assistant" in named:
+        return "assistant"
+    if "dflash" in named or "dflash_config" in config:
+        return "dflash"
+    if "mtp" in named or "nextn" in named:
+        return "mtp"
     marks = ("speculators_model_type", "draft_vocab_size", "eagle_config")
-    return any(mark in config for mark in marks) or "eagle" in str(config.get("architectures")).lower()
+    return "eagle3" if "eagle" in named or any(mark in config for mark in marks) else None
 
 
 class Description:
@@ -34,14 +46,19 @@ class Description:
 
 class Checkpoint:
     def __init__(self, description: Description) -> None:
-        self._source, self.name, self.config = description.source, description.name, description.config
-        if describes_head(self.config):
+        self.description, self.name, self.config = description, description.name, description.config
+        folder = description.source.folder
+        if head_kind(self.config):
             raise InputError(f"{self.name} is a draft head; give it as the draft, beside its own model")
-        self.generation_config = read_object_if_present(self._source.folder / "generation_config.json")
-        self.tokenizer = Tokenizer(self._source.folder)
+        self.generation_config = read_object_if_present(folder / "generation_config.json")
+        self.tokenizer = Tokenizer(folder)
 
-        # Any of the three places may name one that the others lack, such as the end of a turn.
-        named = [self.generation_config.get("eos_token_id"), self.config.get("eos_token_id")]
+        # Any of these places may name one that the others lack, such as the end of a turn.
+        named = [
+            values.get("eos_token_id")
+            for values in (self.generation_config, self.config, self.config.get("text_config"))
+            if isinstance(values, dict)
+        ]
         ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
         if not all(token is None or type(token) is int for token in ids):
             raise InputError(f"{self.name}: eos_token_id must be a token id or a list of them")
@@ -58,4 +75,7 @@ class Checkpoint:
         return other
 
     def open_weights(self) -> Weights:
-        return Weights(self.name, list_tensors(self._source))
+        """The model's own, without any MTP layers."""
+        tensors = list_tensors(self.description.source)
+        heads = find_mtp([tensor.name for tensor in tensors])
+        return Weights(self.name, [t for t in tensors if not any(head.owns(t.name) for head in heads)])

@@ -98,25 +98,23 @@ class Weights:
     """Hands out a checkpoint's tensors, checked against the shapes that the model expects."""
 
     def __init__(self, name: str, tensors: Iterable[Tensor]) -> None:
-        self._name = name
-        self._tensors = {tensor.name: tensor for tensor in tensors}
-        self._unused = set(self._tensors)
+        self.name = name
+        self.tensors = {tensor.name: tensor for tensor in tensors}
+        self._unused = set(self.tensors)
         self.taken: dict[str, Tensor] = {}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self.tensors
 
     def take(self, name: str, *shape: int, integers: bool = False) -> Tensor:
-        tensor = self._tensors.get(name)
+        tensor = self.tensors.get(name)
         if tensor is None:
-            raise InputError(f"{self._name} lacks the tensor {name}; download or export it again")
+            raise InputError(f"{self.name} lacks the tensor {name}; download or export it again")
         if tensor.shape != shape:
-            raise InputError(
-                f"{self._name}: {name} has shape {tensor.shape}, but config.json implies {shape}"
-            )
+            raise InputError(f"{self.name}: {name} has shape {tensor.shape}, but config.json implies {shape}")
         if tensor.dtype not in (_INTEGERS if integers else _FLOATS):
             remedy = "it must hold integers" if integers else "use a bf16, f16 or f32 checkpoint"
-            raise InputError(f"{self._name}: {name} is {tensor.dtype}; {remedy}")
+            raise InputError(f"{self.name}: {name} is {tensor.dtype}; {remedy}")
         self._unused.discard(name)
         self.taken[name] = tensor
         return tensor
@@ -126,7 +124,7 @@ class Weights:
         unused = sorted(name for name in self._unused if not name.endswith(harmless_suffixes))
         if unused:
             raise InputError(
-                f"{self._name} has the tensor {unused[0]}, which its config.json does not explain"
+                f"{self.name} has the tensor {unused[0]}, which its config.json does not explain"
             )
 
 
@@ -137,6 +135,14 @@ def list_tensors(source: Source) -> list[Tensor]:
         source.fetch(["model.safetensors"])
         files = _weight_files(source.folder)
     return [tensor for file in files for tensor in _list(source.folder / file)]
+
+
+def tensor_names(source: Source) -> list[str]:
+    """Without fetching the weights, if they have an index."""
+    index = source.folder / "model.safetensors.index.json"
+    if (source.folder / "model.safetensors").exists() or not index.exists():
+        return [tensor.name for tensor in list_tensors(source)]
+    return list(read_object(index).get("weight_map", ()))
 
 
 def has_safetensors(source: Source) -> bool:

@@ -26,7 +26,7 @@ def chat(model: ModelFlags, sampling: SamplingFlags, speculation: SpeculationFla
         if line == "/clear":
             messages = flags.opening()
             continue
-        asked = [*messages, {"role": "user", "content": line}]
+        asked = [*messages, flags.question(line, first=len(messages) < 2)]
         try:
             chunks = engine.stream(asked, options, drafting, chat_template_kwargs=arguments)
             with contextlib.closing(chunks):

@@ -30,9 +30,10 @@ _model, _sampling, _speculation, _chat = map(_panel, ("Model", "Sampling", "Spec
 @dataclass
 class ModelFlags:
     model: Annotated[str | None, _model("Hub id or folder. Default: SmolLM2-1.7B, drafted by 135M.")] = None
-    draft: Annotated[str | None, _model("A draft head, or a smaller model with the same tokenizer.")] = None
-    backend: Annotated[str, _model("auto or native.")] = "auto"
-    weights: Annotated[str, _model("bf16, q8 (default) or q4.")] = "q8"
+    draft: Annotated[str | None, _model("A head, a smaller model with the same tokenizer, or mtp.")] = None
+    backend: Annotated[str, _model("auto (default), native or torch.")] = "auto"
+    device: Annotated[str | None, _model("cpu, cuda, cuda:N or mps. Default: a GPU, if any.")] = None
+    weights: Annotated[str | None, _model("Native: bf16, q8 (default) or q4. Torch: a dtype.")] = None
     draft_weights: Annotated[str | None, _model("The drafter's format.")] = None
     threads: Annotated[int | None, _model("Default: the physical cores available.")] = None
     cache_tokens: Annotated[int | None, _model("Size of the KV cache.")] = None
@@ -104,11 +105,16 @@ class SpeculationFlags:
 class ChatFlags:
     system: Annotated[str | None, _chat("The system message.")] = None
     chat_template_kwargs: Annotated[str, _chat('JSON, such as {"enable_thinking": false}.')] = "{}"
+    image: Annotated[list[Path] | None, _chat("A picture for the first question. May be repeated.")] = None
     colour: Annotated[bool, _chat("Colour the drafted tokens.", "--colour", "--color")] = False
     profile: Annotated[bool, _chat("Show where the time went.", "--profile")] = False
 
-    def opening(self) -> list[dict[str, str]]:
+    def opening(self) -> list[dict[str, Any]]:
         return [] if self.system is None else [{"role": "system", "content": self.system}]
+
+    def question(self, text: str, first: bool = True) -> dict[str, Any]:
+        images = [{"type": "image", "image": path} for path in self.image or () if first]
+        return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
 
     def template_arguments(self) -> dict[str, Any]:
         try:

@@ -26,15 +26,16 @@ def generate(
         prompt = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
     if not prompt:
         raise InputError("the prompt is empty; give it as an argument or on standard input")
-    if raw and chat.system is not None:
-        raise InputError("--system needs the chat template; drop it or --raw")
+    needs_template = chat.system is not None or chat.image
+    if raw and needs_template:
+        raise InputError("--system and --image need the chat template; drop them or --raw")
     drafting, arguments = speculation.speculation(), chat.template_arguments()
     sampling.sampling({})  # a bad flag fails before the model loads
     engine = model.load()
 
     asked: Prompt = prompt
-    if not raw and (engine.tokenizer.has_chat_template or chat.system is not None):
-        asked = [*chat.opening(), {"role": "user", "content": prompt}]
+    if not raw and (engine.tokenizer.has_chat_template or needs_template):
+        asked = [*chat.opening(), chat.question(prompt)]
     options = sampling.sampling(checkpoint_defaults(engine.generation_config))
     if as_json:
         reply = engine.generate(asked, options, drafting, chat_template_kwargs=arguments)

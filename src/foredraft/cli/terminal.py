@@ -9,7 +9,13 @@ from foredraft.decoding.reply import Chunk, Reply, Stats
 
 notes = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-_COLOURS = {"model": "32", "head": "32", "ngram": "36", "prediction": "35"}  # green, cyan, magenta
+_COLOURS = {
+    "model": "32",
+    "head": "32",
+    "block": "32",
+    "ngram": "36",
+    "prediction": "35",
+}  # green, cyan, magenta
 _OTHER_COLOUR = "33"
 # A terminal would obey these, and they may come from a prompt or a model.
 _CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"} | {13: ""}

@@ -35,6 +35,8 @@ def train(
     data: Annotated[
         Path | None, typer.Option(help="Prompts or conversations. Default: the model's own.")
     ] = None,
+    kind: Annotated[str, typer.Option(help="eagle3 or mtp.")] = Job.kind,
+    heads: Annotated[int, typer.Option(help="For mtp: one for each draft step.")] = Job.heads,
     minutes: Annotated[float, typer.Option(help="For writing texts and training together.")] = Job.minutes,
     tokens: Annotated[
         int, typer.Option(help="The corpus's greatest size, which sets the disk needed.")
@@ -46,11 +48,11 @@ def train(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a head in --out.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print training.json.")] = False,
 ) -> None:
-    """Train an EAGLE-3 draft head for a model."""
+    """Train an EAGLE-3 or MTP draft head for a model."""
     require_extra("train", "training", "torch")
     from foredraft.training.train import train as run_job  # PyTorch is slow to import
 
-    job = Job(model, out, data, minutes, tokens, epochs, weights, threads, seed, overwrite)
+    job = Job(model, out, data, minutes, tokens, epochs, weights, threads, seed, overwrite, kind, heads)
     with Progress(
         console=notes, transient=True, auto_refresh=False, disable=not notes.is_terminal
     ) as progress:

@@ -54,11 +54,14 @@ class Core:
         trees = self.planner.plan(decoding, sum(map(len, reading.values()))) if decoding else []
         batch = [tree.to_rows(sequences[tree.request]) for tree in trees]
         for request, tokens in reading.items():
-            ends_prompt = sequences[request].length + len(tokens) == len(request.tokens)
-            batch.append(Rows.chain(sequences[request], tokens, [len(tokens) - 1] if ends_prompt else []))
+            read = sequences[request].length
+            wanted = [len(tokens) - 1] if read + len(tokens) == len(request.tokens) else []
+            batch.append(Rows.chain(sequences[request], tokens, wanted, None if read else request.images))
         context = sum(rows.sequence.length for rows in batch)
         drafted = clock()
         scores = self._target.extend(batch)
+        if trees and not batch[0].hot:
+            scores.top([0], 1)  # waits for a device, so that the pass is timed and not the call
         drafted_hot = any(rows.hot and len(rows.tokens) > 1 for rows in batch)
         hot_scores = self._target.hot_scores() if drafted_hot else scores
         verified = clock()

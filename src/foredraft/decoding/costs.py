@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from foredraft.decoding.protocols import Model, Rows
@@ -21,18 +22,29 @@ class PassCosts:
     def measure(cls, model: Model[Any]) -> "PassCosts":
         sequence = model.open([])
 
-        def timed(rows: int) -> float:
+        def run(rows: int) -> None:
             model.reserve(sequence, rows)
-            start = time.perf_counter()
-            model.extend([Rows.chain(sequence, [0] * rows, range(rows))])
+            # Asking for a result waits for a device that works in the background.
+            model.extend([Rows(sequence, [0] * rows, range(-1, rows - 1), range(rows))]).top([0], 1)
             model.keep(sequence, [])
+
+        costs = cls.of(run)
+        model.release(sequence)
+        return costs
+
+    @classmethod
+    def of(cls, run: Callable[[int], None]) -> "PassCosts":
+        """`run` makes a pass over so many rows."""
+
+        def timed(rows: int) -> float:
+            start = time.perf_counter()
+            run(rows)
             return time.perf_counter() - start
 
         one = min(timed(1), timed(1))
         for rows in (12, 32, 96):
             if (many := timed(rows)) > 1.8 * one:
                 break
-        model.release(sequence)
         arithmetic = max(many**_SHARPNESS - one**_SHARPNESS, (one / 2) ** _SHARPNESS) ** (1 / _SHARPNESS)
         return cls(
             one, arithmetic / rows, one / 10_000

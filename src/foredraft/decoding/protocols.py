@@ -1,6 +1,6 @@
 """What the decode loop needs of models, drafters and tokenizers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, runtime_checkable
 
@@ -25,6 +25,15 @@ class Cached(Protocol):
 Handle = TypeVar("Handle", bound=Cached)
 
 
+@dataclass(frozen=True)
+class Images:
+    """A prompt's. The tokens up to the last image's are read in one pass."""
+
+    length: int
+    digest: int  # of the pixels and of those tokens
+    inputs: Mapping[str, Any]
+
+
 @dataclass(frozen=True, slots=True)
 class Rows(Generic[Handle]):
     """Tokens to append to a sequence's uncommitted rows."""
@@ -35,10 +44,15 @@ class Rows(Generic[Handle]):
     wanted: Sequence[int]  # which of `tokens` need logits
     states: Sequence[Any] = ()  # for a head, one with each token
     hot: bool = False  # whether most of the wanted rows will need only `hot_scores`
+    certain: bool = False  # whether all of them will be kept
+    images: Images | None = None  # that `tokens` stand for, at the start of a sequence
 
     @classmethod
-    def chain(cls, sequence: Handle, tokens: Sequence[int], wanted: Sequence[int] = ()) -> "Rows[Handle]":
-        return cls(sequence, tokens, range(-1, len(tokens) - 1), wanted)
+    def chain(
+        cls, sequence: Handle, tokens: Sequence[int], wanted: Sequence[int] = (), images: Images | None = None
+    ) -> "Rows[Handle]":
+        """Tokens that are already known."""
+        return cls(sequence, tokens, range(-1, len(tokens) - 1), wanted, certain=True, images=images)
 
 
 class Scores(Protocol):
@@ -51,19 +65,21 @@ class Scores(Protocol):
         """An array that the caller may change."""
 
 
-class Model(Protocol[Handle]):
-    """A model or a head, with its KV cache."""
-
+class Scorer(Protocol[Handle]):
     vocab_size: int
+
+    def extend(self, batch: Sequence[Rows[Handle]]) -> Scores:
+        """One pass, over at most MAX_PASS_ROWS rows, images aside."""
+
+
+class Model(Scorer[Handle], Protocol[Handle]):
+    """A model or a head, with its KV cache."""
 
     def open(self, tokens: Sequence[int], origin: int = 0) -> Handle:
         """A sequence that starts with as much of `tokens` as the prefix cache holds under this origin."""
 
     def reserve(self, sequence: Handle, slots: int) -> bool:
         """Makes room for this many rows in all, or says that the cache is full."""
-
-    def extend(self, batch: Sequence[Rows[Handle]]) -> Scores:
-        """One pass, over at most MAX_PASS_ROWS rows."""
 
     def keep(self, sequence: Handle, path: Sequence[int]) -> None:
         """Commits these uncommitted rows, each the child of the one before, and drops the rest."""
@@ -97,7 +113,26 @@ class Head(Model[Handle], Protocol[Handle]):
         """A state for each of the target's positions."""
 
     def next_states(self) -> Any:
-        """For each wanted row of the last pass, the state that its children read."""
+        """For each row of the last pass, the state that its children read."""
+
+
+class Assistant(Scorer[Handle], Protocol[Handle]):
+    """Reads a state with each token, beside the target's sequence, which it leaves as it is."""
+
+    def next_states(self) -> Any:
+        """For each row of the last pass, the state that its children read."""
+
+
+class BlockHead(Model[Handle], Protocol[Handle]):
+    """Scores several depths in one pass."""
+
+    drafts: int  # the most in a block
+
+    def read(self, sequence: Handle, tokens: Sequence[int], captured: Any) -> None:
+        """Commits these tokens, by the target's states for them."""
+
+    def block(self, root: int, drafts: int) -> tuple[list[int], range]:
+        """The tokens of a pass, and the rows that score each depth."""
 
 
 Frontier = Sequence[tuple["Tree", Sequence["Node"]]]
@@ -148,6 +183,11 @@ class Drafter(Protocol):
 
     def clear_cache(self) -> None:
         return None
+
+
+class ImageReader(Protocol):
+    def read(self, text: str, images: Sequence[Any]) -> tuple[list[int], Images]:
+        """The ids of a rendered chat, with each image's mark replaced by its tokens."""
 
 
 class Detokenizer(Protocol):

@@ -12,7 +12,7 @@ import numpy as np
 from foredraft.decoding.draft_sampler import DraftSampler
 from foredraft.decoding.options import Sampling, Speculation, token_ids
 from foredraft.decoding.policies import DepthPolicy
-from foredraft.decoding.protocols import Detokenizer, Drafter, Scores, Target
+from foredraft.decoding.protocols import Detokenizer, Drafter, Images, Scores, Target
 from foredraft.decoding.reply import Chunk, FinishReason, Reply, Stats, TokenLogprobs
 from foredraft.decoding.sampler import Sampler
 from foredraft.decoding.stops import StopStrings
@@ -30,10 +30,12 @@ class Request:
         drafters: Sequence[Drafter],
         end_tokens: Collection[int],
         detokenizer: Detokenizer,
+        images: Images | None = None,
     ) -> None:
         _check(prompt, sampling, speculation, target)
         self.tokens = token_ids("the prompt", prompt, target.vocab_size)  # and then the output
         self.sampling, self.speculation = sampling, speculation
+        self.images, self.origin = images, images.digest if images else 0
         self.stats = Stats(prompt_tokens=len(prompt))
         self.drafters = [
             drafter for drafter in drafters if speculation.policy != "off" and drafter.serves(self)

@@ -43,8 +43,9 @@ class Scheduler:
             elif budget:
                 # After an eviction, the newest token is left to be the next tree's root.
                 end = len(request.tokens) - bool(request.stats.output_tokens)
-                reading[request] = request.tokens[read : min(end, read + budget)]
-                budget -= len(reading[request])
+                end = request.images.length if request.images and not read else min(end, read + budget)
+                reading[request] = request.tokens[read:end]
+                budget = max(budget - len(reading[request]), 0)
         return decoding, reading
 
     def sweep(self) -> None:
@@ -63,7 +64,7 @@ class Scheduler:
         while len(self.running) >= self._max_batch:
             if not self._evict_unread():
                 return False
-        self.running[request] = request.sequence = self._target.open(request.tokens[:-1])
+        self.running[request] = request.sequence = self._target.open(request.tokens[:-1], request.origin)
         while not self._reserve(request):
             if not self._evict_unread():
                 self._target.release(self.running.pop(request))

@@ -86,9 +86,9 @@ class Tree:
         self.prunable = request.speculation.policy == "auto" and request.speculation.acceptance != "rejection"
         limits = {"depth": max_depth, "max_rows": max_rows - 1, "length": request.tokens_left - 1}
         self._deepest = min(limits, key=limits.__getitem__)
-        self._max_depth = limits[self._deepest]
+        self.max_depth = limits[self._deepest]
         self.root = Node(tuple(request.tokens[-RECENT_TOKENS:]))
-        self.root.ended = None if self._max_depth else self._deepest
+        self.root.ended = None if self.max_depth else self._deepest
         self.nodes = [self.root]  # parents before children
         self.rows: list[Node] = []  # the nodes to verify, once `settle` has chosen them
 
@@ -96,7 +96,7 @@ class Tree:
         child = parent.children[token] = Node((*parent.recent[1 - RECENT_TOKENS :], token), parent)
         if token in self.request.end_tokens:
             child.ended = "end_token"
-        elif child.depth == self._max_depth:
+        elif child.depth == self.max_depth:
             child.ended = self._deepest
         self.nodes.append(child)
         return child

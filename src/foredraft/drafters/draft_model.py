@@ -45,6 +45,10 @@ class ModelDrafter(Drafter):
             fitting = [
                 node for node in nodes if len(tree.request.tokens) + node.depth <= self.model.context_length
             ]
+            if fitting and not self.model.scores_trees:
+                tip = max(fitting, key=lambda node: node.depth).path()
+                fitting = [node for node in fitting if node.path() == tip[: node.depth]]
+                fitting.sort(key=lambda node: node.depth)
             if fitting and (rows := self._rows_for(tree.request, fitting)):
                 asked.append((tree.request, fitting, rows))
         guesses = score_nodes(self.model, self.costs, asked)
@@ -99,6 +103,8 @@ class ModelDrafter(Drafter):
             return rows[node]
 
         wanted = [place(node) - draft.pending for node in nodes]
+        if not self.model.scores_trees and parents[0] != draft.pending - 1:
+            return None
         if not self.model.reserve(draft.sequence, draft.sequence.length + draft.pending + len(tokens)):
             return None
         draft.rows, draft.pending = rows, draft.pending + len(tokens)

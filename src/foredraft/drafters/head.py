@@ -4,7 +4,6 @@ The head's row i holds the target's state at position i and token i + 1. Only su
 drafted token's row has the head's own state, so it is read again once the target has verified it.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +12,8 @@ from foredraft.decoding.costs import PassCosts
 from foredraft.decoding.protocols import Drafter, Frontier, Head, Rows, Target
 from foredraft.decoding.request import Request
 from foredraft.decoding.tree import Guess, Node, Tree
+from foredraft.drafters.health import Health
 from foredraft.drafters.scoring import BACKLOG_ROWS, READING_ROWS, Asked, known_to, score_nodes
-
-_ROUNDS_TO_JUDGE = 24
-_FAIR_LIST = 5  # tokens; options that leave fewer would make a working head look bad
-_BROKEN = 0.1  # a working head lists the next token far more often than this
 
 
 @dataclass
@@ -38,7 +34,7 @@ class HeadDrafter(Drafter):
         self.model, self.costs = model, costs
         self._target = target
         self._drafts: dict[Request, _Draft] = {}
-        self._rounds = self._hits = 0
+        self._health = Health()
 
     def can_follow(self, node: Node) -> bool:
         return node.parent is None or node.parent.guesses.get(self.name) is not None
@@ -61,21 +57,21 @@ class HeadDrafter(Drafter):
             if (rows := self._drafted_rows(tree, nodes) if nodes[0].parent else self._root_rows(tree))
         ]
         guesses = score_nodes(self.model, self.costs, asked)
-        states = iter(self.model.next_states() if asked else ())
+        states, first = self.model.next_states() if asked else (), 0
         for request, nodes, rows in asked:
             draft = self._drafts[request]
             if not draft.scored:
                 self.model.keep(draft.sequence, range(len(rows.tokens)))
-            for node in nodes:
-                draft.scored[node] = (len(draft.scored) - 1, next(states))
+            for node, row in zip(nodes, rows.wanted, strict=True):
+                draft.scored[node] = (len(draft.scored) - 1, states[first + row])
+            first += len(rows.tokens)
         return [guesses.get(node) for _, nodes in frontier for node in nodes]
 
     def commit(self, tree: Tree, path: Sequence[Node]) -> None:
         if (draft := self._drafts.get(tree.request)) and draft.scored:
             self.model.keep(draft.sequence, [])
             draft.scored = {}
-        if (guess := tree.root.guesses.get(self.name)) and len(guess.tokens) >= _FAIR_LIST:
-            self._judge(tree.request.tokens[-len(path)] in guess.tokens)
+        self._health.observe(tree, path, self.name)
 
     def release(self, request: Request) -> None:
         if draft := self._drafts.pop(request, None):
@@ -83,16 +79,6 @@ class HeadDrafter(Drafter):
 
     def clear_cache(self) -> None:
         self.model.clear_cache()
-
-    def _judge(self, hit: bool) -> None:
-        """Verification hides a broken head, so nothing else would show it."""
-        self._rounds, self._hits = self._rounds + 1, self._hits + hit
-        if self._rounds == _ROUNDS_TO_JUDGE and self._hits < _BROKEN * self._rounds:
-            warnings.warn(
-                f"the draft head guessed {self._hits} of {self._rounds} tokens; "
-                "it may be damaged, or trained for another model",
-                stacklevel=2,
-            )
 
     def _skipped(self, request: Request) -> int:
         """It moves in whole spans, so that a chat's next turn finds its prefix."""
@@ -105,7 +91,7 @@ class HeadDrafter(Drafter):
         if draft is None or draft.read < skipped:
             self.release(request)
             # The first row's state depends on every token before it, and the root's row is left to score.
-            origin = hash(tuple(tokens[: skipped + 1]))
+            origin = hash((request.origin, *tokens[: skipped + 1]))
             sequence = self.model.open(known_to(self.model, tokens[skipped + 1 : -1]), origin)
             draft = self._drafts[request] = _Draft(sequence, skipped)
         if not self.model.reserve(draft.sequence, len(tokens) - 1 - draft.skipped):

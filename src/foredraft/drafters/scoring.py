@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from foredraft.decoding.costs import PassCosts
-from foredraft.decoding.protocols import Model, Rows
+from foredraft.decoding.protocols import Rows, Scorer
 from foredraft.decoding.request import Request
 from foredraft.decoding.tree import Guess, Node
 
@@ -15,7 +15,7 @@ READING_ROWS = 128
 Asked = tuple[Request, Sequence[Node], Rows[Any]]  # the rows want logits for the nodes
 
 
-def score_nodes(model: Model[Any], costs: PassCosts, asked: Sequence[Asked]) -> dict[Node, Guess | None]:
+def score_nodes(model: Scorer[Any], costs: PassCosts, asked: Sequence[Asked]) -> dict[Node, Guess | None]:
     guesses: dict[Node, Guess | None] = {}
     if not asked:
         return guesses
@@ -31,6 +31,6 @@ def score_nodes(model: Model[Any], costs: PassCosts, asked: Sequence[Asked]) -> 
     return guesses
 
 
-def known_to(model: Model[Any], tokens: Sequence[int]) -> list[int]:
+def known_to(model: Scorer[Any], tokens: Sequence[int]) -> list[int]:
     """Replaces ids from the target's padding, which the model may lack."""
     return [token if token < model.vocab_size else 0 for token in tokens]

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from foredraft.checkpoints.checkpoint import describes_head
+from foredraft.checkpoints.checkpoint import head_kind
 from foredraft.checkpoints.files import read_object_if_present
 from foredraft.errors import InputError
 
@@ -17,7 +17,7 @@ def check_destination(out: Path, overwrite: bool) -> None:
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
     config = read_object_if_present(out / "config.json")
-    if config and not describes_head(config):
+    if config and not head_kind(config):
         raise InputError(f"{out} holds a model, which a head would replace; choose another --out")
     if occupied and not overwrite:
         raise InputError(f"{out} is not empty; choose another --out, or give --overwrite")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.checkpoints.checkpoint import Checkpoint, Description, describes_head
+from foredraft.checkpoints.checkpoint import Checkpoint, Description, head_kind
 from foredraft.checkpoints.weights import Tensor
 from foredraft.errors import InputError, require_extra
 from foredraft.export.destination import check_destination
@@ -32,7 +32,7 @@ def export_head(
     require_extra("export", f"exporting to {form}", *_NEEDS.get(form, ()))
     check_destination(out, overwrite)
     described, target = Description(name), Checkpoint(Description(model))
-    if not describes_head(described.config):
+    if head_kind(described.config) != "eagle3":
         raise InputError(f"{name} is not an EAGLE-3 head; give the head first, and its model with --model")
     config = read_llama_config(target.config, target.name)
     read_eagle3_config(described.config, described.name, config)  # before any weights are fetched

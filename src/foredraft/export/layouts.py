@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.files import json_bytes
 from foredraft.errors import InputError
-from foredraft.models.eagle3_config import FORMAT_VERSION, Eagle3Config
+from foredraft.models.eagle3_config import Eagle3Config
+from foredraft.models.head import FORMAT_VERSION
 
 Arrays = Mapping[str, NDArray[Any]]
 Files = dict[str, bytes]  # config.json comes last: a folder that has it is complete
@@ -27,24 +28,10 @@ def speculators_files(
             "no norm before its output layer": not config.norms_logits,
         },
     )
-    greedy = {
-        "proposal_type": "greedy",
-        "speculative_tokens": 3,
-        "verifier_accept_k": 1,
-        "accept_tolerance": 0.0,
-    }
     values = {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [greedy],
-            "verifier": {
-                "name_or_path": target.name,
-                "architectures": target.config.get("architectures") or [],
-            },
-        },
+        "speculators_config": _about("eagle3", target),
         "transformer_layer_config": _decoder_settings(config),
         "eagle_aux_hidden_state_layer_ids": list(config.captures),
         "norm_before_residual": config.norm_before_residual,
@@ -82,6 +69,41 @@ def specforge_files(
     return _files(config, values, tensors, vocabulary, "midlayer")
 
 
+def mtp_files(
+    settings: Mapping[str, Any],
+    heads: int,
+    trained_length: int,
+    tensors: Arrays,
+    vocabulary: NDArray[np.int64],
+    target: Checkpoint,
+) -> Files:
+    """speculators' names, with a draft vocabulary of our own."""
+    values = {
+        "architectures": ["MTPDraftModel"],
+        "speculators_model_type": "mtp",
+        "speculators_config": _about("mtp", target),
+        "transformer_layer_config": settings,
+        "num_nextn_predict_layers": heads,
+        "draft_vocab_size": len(vocabulary),
+    }
+    return _serialised(values, {**tensors, "d2t": vocabulary - np.arange(len(vocabulary))}, trained_length)
+
+
+def _about(algorithm: str, target: Checkpoint) -> dict[str, Any]:
+    greedy = {
+        "proposal_type": "greedy",
+        "speculative_tokens": 3,
+        "verifier_accept_k": 1,
+        "accept_tolerance": 0.0,
+    }
+    return {
+        "algorithm": algorithm,
+        "default_proposal_method": "greedy",
+        "proposal_methods": [greedy],
+        "verifier": {"name_or_path": target.name, "architectures": target.config.get("architectures") or []},
+    }
+
+
 def _refuse(layout: str, traits: Mapping[str, bool]) -> None:
     if trait := next((name for name, present in traits.items() if present), None):
         raise InputError(f"the {layout} layout cannot describe a head with {trait}; choose another format")
@@ -113,9 +135,13 @@ def _files(
         "fc_norm": config.fc_norm,
         "tie_word_embeddings": False,
         "dtype": str(named["fc.weight"].dtype),
-        "foredraft": {"format_version": FORMAT_VERSION, "trained_length": config.trained_length},
     }
+    return _serialised(values, named, config.trained_length)
+
+
+def _serialised(values: dict[str, Any], tensors: Arrays, trained_length: int | None) -> Files:
+    ours = {"format_version": FORMAT_VERSION, "trained_length": trained_length}
     return {
-        "model.safetensors": safetensors.numpy.save(named, {"format": "pt"}),
-        "config.json": json_bytes(values),
+        "model.safetensors": safetensors.numpy.save(dict(tensors), {"format": "pt"}),
+        "config.json": json_bytes(values | {"foredraft": ours}),
     }

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.backends.native.hardware import open_processor
 from foredraft.backends.native.head import NativeHead
+from foredraft.backends.native.processor import open_processor
 from foredraft.decoding.protocols import Rows
 from foredraft.errors import InputError
 from foredraft.models.eagle3_checkpoint import Eagle3Checkpoint

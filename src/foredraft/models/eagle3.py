@@ -1,7 +1,4 @@
-"""The EAGLE-3 head, for decoding, training and export alike.
-
-Row i pairs the target's states at position i with token i + 1, and predicts token i + 2.
-"""
+"""The EAGLE-3 head, for decoding, training and export alike."""
 
 from typing import Generic
 
@@ -32,7 +29,6 @@ class Eagle3(Generic[Value]):
         self._config, self._ops, self._captured = config, ops, captured
 
     def fuse(self, captured: Value) -> Value:
-        """The target's captured states, side by side, as one state."""
         if norms := self._capture_norms:
             parts = self._ops.split(captured, [self._captured // len(norms)] * len(norms))
             captured = self._ops.concat([norm(part) for norm, part in zip(norms, parts, strict=True)])
@@ -47,9 +43,7 @@ class Eagle3(Generic[Value]):
         return x
 
     def logits(self, hidden: Value) -> Value:
-        """Over the draft vocabulary."""
         return self._output(self._norm(hidden) if self._config.norms_logits else hidden)
 
     def next_state(self, hidden: Value) -> Value:
-        """What stands in for the target's state in the row of a drafted token."""
         return self._norm(hidden) if self._config.feeds_back_normed else hidden

@@ -8,31 +8,37 @@ from numpy.typing import NDArray
 from foredraft.checkpoints.checkpoint import Description
 from foredraft.checkpoints.pickled import PICKLED_FILE, list_pickled_tensors
 from foredraft.checkpoints.weights import Tensor, Weights, has_safetensors, list_tensors
-from foredraft.errors import InputError
 from foredraft.models.eagle3 import Eagle3
 from foredraft.models.eagle3_config import Eagle3Config, read_eagle3_config
-from foredraft.models.llama import Tables
+from foredraft.models.head import UNNEEDED, Ends, Shape, read_vocabulary
 from foredraft.models.llama_config import LlamaConfig
 from foredraft.models.ops import Ops, Value
 
 EMBEDDING, _OUTPUT = "embed_tokens.weight", "lm_head.weight"
-_UNNEEDED = ("t2d", "rotary_emb.inv_freq", "verifier_norm.weight", "verifier_lm_head.weight")
 
 
 @dataclass(frozen=True)
 class Eagle3Checkpoint:
     config: Eagle3Config
     weights: Weights
-    embedding: Tensor  # by the target's ids
-    vocabulary: NDArray[np.int64]  # the target's id for each of the head's logits
+    embedding: Tensor
+    vocabulary: NDArray[np.int64]
+
+    @property
+    def decoder(self) -> LlamaConfig:
+        return self.config.decoder
+
+    @property
+    def captured_width(self) -> int:
+        return len(self.config.captures) * self.config.target_hidden_size
 
     def build(self, ops: Ops[Value]) -> Eagle3[Value]:
         model = Eagle3(self.config, ops, self.weights)
-        self.weights.refuse_unused(_UNNEEDED)
+        self.weights.refuse_unused(UNNEEDED)
         return model
 
 
-def open_eagle3(description: Description, target: LlamaConfig, tables: Tables) -> Eagle3Checkpoint:
+def open_eagle3(description: Description, target: Shape, tables: Ends) -> Eagle3Checkpoint:
     name, tensors = description.name, _list(description)
     config = read_eagle3_config(
         description.config, name, target, midlayer=any(t.name.startswith("midlayer.") for t in tensors)
@@ -46,12 +52,7 @@ def open_eagle3(description: Description, target: LlamaConfig, tables: Tables) -
     embedding = tables.embedding
     if EMBEDDING in weights or not same_width:
         embedding = weights.take(EMBEDDING, decoder.vocab_size, decoder.hidden_size)
-    vocabulary = np.arange(config.draft_vocab_size)
-    if "d2t" in weights or not whole_vocabulary:
-        vocabulary += weights.take("d2t", config.draft_vocab_size, integers=True).read()
-    in_range = vocabulary.min() >= 0 and vocabulary.max() < decoder.vocab_size
-    if not in_range or len(np.unique(vocabulary)) < len(vocabulary):
-        raise InputError(f"{name}: d2t must hold offsets that lead to distinct token ids; export it again")
+    vocabulary = read_vocabulary(weights, config.draft_vocab_size, decoder.vocab_size)
     return Eagle3Checkpoint(config, weights, embedding, vocabulary)
 
 

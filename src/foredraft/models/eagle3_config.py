@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from foredraft.errors import InputError
-from foredraft.models.llama_config import LlamaConfig, read_llama_config
+from foredraft.models.head import Shape, read_decoder, read_trained_length, read_windows, require_fit
+from foredraft.models.llama_config import LlamaConfig
 from foredraft.models.settings import Settings
 
-FORMAT_VERSION = 1  # of the "foredraft" entry in the heads that we save
-
-_PADDING = 512  # rows by which the tables of models with one tokenizer may differ
 # ModelOpt's switches, with the values that describe an EAGLE-3 head.
 _EAGLE_CONFIG = {
     "use_aux_hidden_state": True,
@@ -23,7 +21,6 @@ _ABOUT_THE_HEAD = (
     "architectures", "auto_map", "draft_vocab_size", "eagle_aux_hidden_state_layer_ids", "eagle_config",
     "fc_norm", "foredraft", "norm_before_fc", "norm_before_residual", "norm_output", "target_hidden_size",
 )  # fmt: skip
-_ABOUT_WINDOWS = ("layer_types", "max_window_layers", "sliding_window", "use_sliding_window")
 
 
 @dataclass(frozen=True)
@@ -47,23 +44,20 @@ def default_captures(layers: int) -> tuple[int, ...]:
 
 
 def read_eagle3_config(
-    values: Mapping[str, Any], name: str, target: LlamaConfig, *, midlayer: bool = False
+    values: Mapping[str, Any], name: str, target: Shape, *, midlayer: bool = False
 ) -> Eagle3Config:
     """`midlayer` tells SafeAILab's and SpecForge's tensor names from those of speculators and ModelOpt."""
     config = Settings(values, f"{name}'s config.json")
     config.expect("speculators_model_type", "eagle3")
-    nested, ours = (_section(config, key) for key in ("eagle_config", "foredraft"))
+    nested, trained_length = config.section("eagle_config"), read_trained_length(config, name)
     for key, value in _EAGLE_CONFIG.items():
         nested.expect(key, value)
-    if ours.count("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise InputError(f"{name} was saved by a later foredraft; upgrade to load it")
 
     written = values.get("transformer_layer_config", values)
     if not isinstance(written, Mapping):
         raise InputError(f"{config.source}: transformer_layer_config must be an object")
     settings = {"model_type": "llama"} | {k: v for k, v in written.items() if k not in _ABOUT_THE_HEAD}
-    decoder = read_llama_config({k: v for k, v in settings.items() if k not in _ABOUT_WINDOWS}, name)
-    trained_length = ours.count("trained_length") if ours.get("trained_length") else None
+    decoder = read_decoder(settings, name)
     windows = _windows(Settings(settings, config.source), decoder, trained_length)
 
     def flag(key: str, default: bool = False) -> bool:
@@ -86,23 +80,8 @@ def read_eagle3_config(
     )
     if head.norm_before_fc and head.fc_norm:
         raise InputError(f"{config.source}: norm_before_fc and fc_norm exclude each other")
-    if (
-        head.target_hidden_size != target.hidden_size
-        or abs(decoder.vocab_size - target.vocab_size) > _PADDING
-    ):
-        raise InputError(
-            f"{name} is a head for a model of width {head.target_hidden_size} with {decoder.vocab_size} "
-            f"tokens, and this one has {target.hidden_size} and {target.vocab_size}; "
-            "use or train a head for this model"
-        )
+    require_fit(name, head.target_hidden_size, decoder.vocab_size, target)
     return head
-
-
-def _section(config: Settings, key: str) -> Settings:
-    values = config.get(key, {})
-    if not isinstance(values, Mapping):
-        raise InputError(f"{config.source}: {key} must be an object")
-    return Settings(values, f"{config.source}, {key}")
 
 
 def _captures(config: Settings, nested: Settings, layers: int) -> tuple[int, ...]:
@@ -123,10 +102,4 @@ def _captures(config: Settings, nested: Settings, layers: int) -> tuple[int, ...
 def _windows(config: Settings, decoder: LlamaConfig, trained_length: int | None) -> tuple[int, ...]:
     """A head guesses badly from further than it was trained to look, so no layer does."""
     span = min(decoder.context_length, trained_length or decoder.context_length)
-    kinds = config.get("layer_types", ["full_attention"] * decoder.layers)
-    if not isinstance(kinds, list) or len(kinds) < decoder.layers:
-        raise InputError(f"{config.source}: layer_types must list {decoder.layers} layers")
-    return tuple(
-        min(config.count("sliding_window"), span) if kind == "sliding_attention" else span
-        for kind in kinds[: decoder.layers]
-    )
+    return tuple(min(window or span, span) for window in read_windows(config, decoder.layers))

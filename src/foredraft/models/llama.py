@@ -54,13 +54,16 @@ class DecoderLayer(Generic[Value]):
 
     def update(self, x: Value, normed: Value, attention: Attention[Value]) -> Value:
         """Adds attention over `normed` to `x`, and then the MLP."""
+        x = self._output(attention(self._index, *self.project(normed)), residual=x)
+        gate, up = self._ops.split(self._gate_up(self._mlp_norm(x)), self._mlp_widths)
+        return self._down(self._ops.swiglu(gate, up), residual=x)
+
+    def project(self, normed: Value) -> tuple[Value, Value, Value]:
         queries, keys, values = self._ops.split(self._qkv(normed), self._qkv_widths)
         if self._head_norms:
             query_norm, key_norm = self._head_norms
             queries, keys = query_norm(queries), key_norm(keys)
-        x = self._output(attention(self._index, queries, keys, values), residual=x)
-        gate, up = self._ops.split(self._gate_up(self._mlp_norm(x)), self._mlp_widths)
-        return self._down(self._ops.swiglu(gate, up), residual=x)
+        return queries, keys, values
 
 
 class Tables:
@@ -90,11 +93,13 @@ class Llama(Generic[Value]):
     def hidden(
         self, embeddings: Value, attention: Attention[Value], captures: Sequence[int] = ()
     ) -> tuple[Value, list[Value]]:
-        """The last layer's output, and the inputs of `captures`, in which `layers` means that output."""
+        """The last layer's output, and the states in `captures`, numbered as `Shape` says."""
         x, inputs = embeddings, {}
         for index, layer in enumerate(self._layers):
             if index in captures:
                 inputs[index] = x
             x = layer(x, attention)
         inputs[len(self._layers)] = x
+        if len(self._layers) + 1 in captures:
+            inputs[len(self._layers) + 1] = self.norm(x)
         return x, [inputs[index] for index in captures]

@@ -40,8 +40,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 # Keys that describe training, tooling or tokens, and have no part in a forward pass.
 _BOOKKEEPING = (
     "_", "attention_dropout", "bos_token_id", "dtype", "eos_token_id", "initializer_range",
-    "is_llama_config", "max_length", "pad_token_id", "pretraining_tp", "torch_dtype", "transformers",
-    "unsloth", "use_cache",
+    "is_llama_config", "max_length", "mtp_", "num_mtp", "num_nextn", "pad_token_id", "pretraining_tp",
+    "torch_dtype", "transformers", "unsloth", "use_cache",
 )  # fmt: skip
 
 
@@ -66,6 +66,10 @@ class LlamaConfig:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+
+def is_llama_style(values: Mapping[str, Any]) -> bool:
+    return values.get("model_type") in tuple(_FAMILIES)
 
 
 def read_llama_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
@@ -115,7 +119,8 @@ def _family(config: Settings) -> str:
     family = config.get("model_type")
     if not isinstance(family, str) or family not in _FAMILIES:
         raise InputError(
-            f"{config.source}: model_type {family!r} is not implemented; {', '.join(_FAMILIES)} are"
+            f"{config.source}: model_type {family!r} is not implemented on the native back end; "
+            f"{', '.join(_FAMILIES)} are"
         )
     causal = f"{_FAMILIES[family]}ForCausalLM"
     config.expect("architectures", [], [causal], [causal.replace("Llama", "LLaMA")])

@@ -8,13 +8,19 @@ from foredraft.errors import InputError
 
 class Settings:
     def __init__(self, values: Mapping[str, Any], source: str) -> None:
-        self._values = {key: value for key, value in values.items() if value is not None}
+        self.values = {key: value for key, value in values.items() if value is not None}
         self.source = source
-        self.unread = set(self._values)
+        self.unread = set(self.values)
 
     def get(self, key: str, default: Any = None) -> Any:
         self.unread.discard(key)
-        return self._values.get(key, default)
+        return self.values.get(key, default)
+
+    def section(self, key: str) -> "Settings":
+        values = self.get(key, {})
+        if not isinstance(values, Mapping):
+            raise InputError(f"{self.source}: {key} must be an object")
+        return Settings(values, f"{self.source}, {key}")
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 24) -> int:
         value = self.get(key, default)

@@ -7,10 +7,11 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from foredraft.models.eagle3_config import Eagle3Config
+from foredraft.training.shards import TRAINED_LENGTH
+from foredraft.training.student import Design
 
 
-def model_card(record: Mapping[str, Any], config: Eagle3Config) -> str:
+def model_card(record: Mapping[str, Any], design: Design, draft_vocab_size: int) -> str:
     model, curve = record["model"], record["curve"]
     base = f"base_model: {json.dumps(model)}\n" if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) else ""
     texts = "a data file" if record["data"] else "questions and answers that the model wrote itself"
@@ -23,19 +24,18 @@ def model_card(record: Mapping[str, Any], config: Eagle3Config) -> str:
     command = html.escape(f"foredraft chat --model {shlex.quote(model)} --draft THIS_FOLDER", quote=False)
     return f"""\
 ---
-{base}library_name: speculators
-tags: [eagle3, speculative-decoding, foredraft]
+{base}tags: [{design.tag}, speculative-decoding, foredraft]
 ---
 
-# An EAGLE-3 draft head
+# {design.title}
 
 It guesses tokens for one model, which checks them, so it changes the speed and not the text.
 
 <pre>{command}</pre>
 
-foredraft trained it on {record["corpus_tokens"]:,} tokens from {texts}. It reads the inputs of layers
-{", ".join(map(str, config.captures))}, drafts from {config.draft_vocab_size:,} tokens, and has learnt to look
-{config.trained_length} tokens back. Its output layer derives from the model's, whose licence applies.
+foredraft trained it on {record["corpus_tokens"]:,} tokens from {texts}. It reads
+{design.reads}, drafts from {draft_vocab_size:,} tokens, and has learnt to look
+{TRAINED_LENGTH} tokens back. Its output layer derives from the model's, whose licence applies.
 
 The share of greedy rounds that accept a draft at each depth, on held-out prompts:
 

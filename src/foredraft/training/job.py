@@ -8,6 +8,8 @@ from typing import Protocol
 from foredraft.backends.native.ops import check_weight_format
 from foredraft.errors import InputError
 
+MAX_HEADS = 8
+
 
 @dataclass(frozen=True)
 class Job:
@@ -23,12 +25,18 @@ class Job:
     threads: int | None = None
     seed: int = 0
     overwrite: bool = False
+    kind: str = "eagle3"
+    heads: int = 1
 
     def __post_init__(self) -> None:
         if not 0 < self.minutes < math.inf or min(self.tokens, self.epochs) < 1:
             raise InputError("--minutes, --tokens and --epochs must be positive numbers")
         if not 0 <= self.seed < 2**32:
             raise InputError(f"--seed must be from 0 to {2**32 - 1}")
+        if self.kind not in ("eagle3", "mtp"):
+            raise InputError(f"--kind must be eagle3 or mtp, not {self.kind!r}")
+        if not 1 <= self.heads <= (MAX_HEADS if self.kind == "mtp" else 1):
+            raise InputError(f"--heads must be from 1 to {MAX_HEADS}, and more than 1 needs --kind mtp")
         check_weight_format("weights", self.weights)
 
 

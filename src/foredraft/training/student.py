@@ -2,46 +2,71 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn import functional
 
 from foredraft.backends.torch.ops import TorchOps, rotate
+from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.weights import LoadedTensor, Weights
-from foredraft.models.eagle3 import Eagle3
-from foredraft.models.eagle3_config import Eagle3Config
+from foredraft.export.layouts import Files
+from foredraft.models.head import HeadModel
 from foredraft.models.llama import Tables
+from foredraft.models.llama_config import LlamaConfig
+from foredraft.models.ops import Ops
 from foredraft.training.shards import Batch
+from foredraft.training.start import VOCABULARY, WHITENING, Sample, Start, output_layer
 
 DEPTH = 3  # of the chains by which acceptance is judged
-WHITENING, VOCABULARY = "whitening", "vocabulary"  # what a start holds beside the head's own tensors
+
+
+class Design(Protocol):
+    """A kind of head."""
+
+    decoder: LlamaConfig
+    captures: tuple[int, ...]
+    title: str  # these three are for its card
+    tag: str
+    reads: str
+
+    def start(self, sample: Sample, tables: Tables, vocabulary: torch.Tensor) -> Start: ...
+
+    def build(self, ops: Ops[torch.Tensor], weights: Weights) -> Sequence[HeadModel[torch.Tensor]]:
+        """A head for each draft step. The last serves the remaining steps too."""
+
+    def files(
+        self,
+        trained: Mapping[str, torch.Tensor],
+        temperature: float,
+        vocabulary: NDArray[np.int64],
+        target: Checkpoint,
+        tables: Tables,
+    ) -> Files:
+        """The saved head reads states as they come, and undoes the teacher's `temperature`."""
 
 
 class Student:
-    def __init__(
-        self, config: Eagle3Config, start: Mapping[str, torch.Tensor], tables: Tables, device: torch.device
-    ) -> None:
+    def __init__(self, design: Design, start: Start, tables: Tables, device: torch.device) -> None:
         self.ops = TorchOps(device)
         tensors = [LoadedTensor.of(name, tensor.cpu().numpy()) for name, tensor in start.items()]
-        self._model = Eagle3(config, self.ops, Weights("the new head", tensors))
-        self._decoder, self._embedding = config.decoder, tables.embedding.mapped()
-        self.vocabulary, self._whitening = start[VOCABULARY].to(device), start[WHITENING].to(device)
+        self._heads = design.build(self.ops, Weights("the new head", tensors))
+        self._decoder, self._embedding = design.decoder, tables.embedding.mapped()
+        self.vocabulary = start[VOCABULARY].to(device)
+        self._fixed = {WHITENING: start[WHITENING].to(device)} if WHITENING in start else {}
         self._teacher = output_layer(tables, self.vocabulary)
 
-    def tensors(self, temperature: float) -> dict[str, torch.Tensor]:
-        """As they are saved: `fc` reads the states as they come, and logits are on the target's scale."""
-        own = self.ops.tensors
-        return own | {
-            "fc.weight": own["fc.weight"] @ self._whitening,
-            "norm.weight": own["norm.weight"] * temperature,
-        }
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return self.ops.tensors | self._fixed
 
     def loss(self, batch: Batch, shares: Sequence[float], temperature: float) -> torch.Tensor:
         """Cross-entropy against the target's distribution. Step k runs on a random `shares[k]` of rows."""
         with torch.no_grad():
             wanted = torch.softmax(batch.final @ self._teacher.T / temperature, -1)
             wanted *= torch.isin(batch.following, self.vocabulary)[:, None]
+        shares = [*shares, *[shares[-1]] * (len(self._heads) - len(shares))]
         losses = [
             functional.cross_entropy(logits, wanted[rows], reduction="sum")
             for rows, logits in self.unroll(batch, shares)
@@ -71,22 +96,28 @@ class Student:
         embeddings = torch.from_numpy(self._embedding[batch.tokens.cpu().numpy()].astype(np.float32)).to(
             roots.device
         )
-        states = self._model.fuse(batch.captured @ self._whitening.T)
-        # A row sees its text's first-step rows up to its root, and then its own ancestors.
-        visible = (batch.text[:, None] == batch.text) & (roots[:, None] >= roots)
-        cache: list[tuple[torch.Tensor, torch.Tensor]] = []
+        states = self._heads[0].fuse(
+            batch.captured @ self._fixed[WHITENING].T if self._fixed else batch.captured
+        )
+        last = len(self._heads) - 1
         for step, share in enumerate(shares):
             if step:
                 text_ahead = functional.pad(batch.text, (0, step), value=-1)[roots + step]
-                kept = (text_ahead == batch.text[roots]) & (luck[roots] < share)
+                # A head's first step needs every row, since the later rows attend to them.
+                kept = (text_ahead == batch.text[roots]) & (luck[roots] < (share if step > last else 1))
                 roots, states = roots[kept], states[kept]
-                visible = torch.cat([visible[kept], roots[:, None] == roots], 1)
             if not len(roots):
                 return
-            rows = roots + step
-            hidden = self._model.hidden(embeddings[rows], states, partial(self._attend, cache, rows, visible))
-            yield rows, self._model.logits(hidden)
-            states = self._model.next_state(hidden)
+            # A row sees its text's rows of its head's first step up to its root, and then its own ancestors.
+            if step <= last:
+                cache: list[tuple[torch.Tensor, torch.Tensor]] = []
+                visible = (batch.text[roots, None] == batch.text[roots]) & (roots[:, None] >= roots)
+            else:
+                visible = torch.cat([visible[kept], roots[:, None] == roots], 1)
+            head, rows = self._heads[min(step, last)], roots + step
+            hidden = head.hidden(embeddings[rows], states, partial(self._attend, cache, rows, visible))
+            yield rows, head.logits(hidden)
+            states = head.next_state(hidden)
 
     def _attend(
         self,
@@ -103,9 +134,3 @@ class Student:
         queries = rotate(queries, positions, rope)[None]
         attended = functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
         return attended[0].transpose(0, 1).flatten(1)
-
-
-def output_layer(tables: Tables, vocabulary: torch.Tensor) -> torch.Tensor:
-    """The target's, for these tokens, with its last norm's weights folded in."""
-    rows = tables.output.mapped()[vocabulary.cpu().numpy()].astype(np.float32)
-    return torch.from_numpy(rows * tables.norm.read().astype(np.float32)).to(vocabulary.device)

@@ -8,30 +8,30 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from ml_dtypes import bfloat16
 
 from foredraft.backends.native.target import NativeTarget
 from foredraft.backends.torch.ops import best_device
 from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.checkpoints.files import json_bytes, save
 from foredraft.errors import InputError
-from foredraft.export.layouts import speculators_files
-from foredraft.models.eagle3_checkpoint import EMBEDDING
-from foredraft.models.llama_config import LlamaConfig, read_llama_config
+from foredraft.models.llama_config import LlamaConfig, is_llama_style, read_llama_config
 from foredraft.prompt_file import PromptRecord, read_prompts
 from foredraft.training.card import model_card
 from foredraft.training.conversations import DataFile, OwnQuestions
+from foredraft.training.eagle3_design import Eagle3Design
 from foredraft.training.fitting import fit
 from foredraft.training.job import Display, Job
+from foredraft.training.mtp_design import MtpDesign
 from foredraft.training.optimizer import Optimizer, Recipe
 from foredraft.training.run_folder import FORMAT_VERSION, RunFolder
 from foredraft.training.shards import Corpus, bytes_per_row, read_array
-from foredraft.training.start import Sample, choose_vocabulary, fitted_start, new_config, random_start
-from foredraft.training.student import VOCABULARY, Student
+from foredraft.training.start import VOCABULARY, Sample, choose_vocabulary
+from foredraft.training.student import Design, Student
 from foredraft.training.writing import load_target, write_corpus
 
 _WRITING_SHARE = {True: 0.45, False: 0.85}  # of the time, by whether the head too is on the CPU
-_SETTINGS = ("model", "weights", "seed", "minutes", "tokens", "epochs")  # with the data, what makes a run
+# With the data, these make a run.
+_SETTINGS = ("model", "kind", "heads", "weights", "seed", "minutes", "tokens", "epochs")
 
 
 def train(job: Job, display: Display) -> dict[str, Any]:
@@ -42,8 +42,14 @@ def train(job: Job, display: Display) -> dict[str, Any]:
     settings = {name: vars(job)[name] for name in _SETTINGS} | {"data": _digest(records)}
     run = RunFolder(job.out, settings, job.overwrite)
     checkpoint = Checkpoint(Description(job.model))
-    _state_disk(job, read_llama_config(checkpoint.config, checkpoint.name), run, display)
-    engine, target = load_target(checkpoint, job.weights, job.threads, display)
+    if not is_llama_style(checkpoint.config):
+        raise InputError(
+            f"training needs a model that the native back end runs, and {checkpoint.name} is not one"
+        )
+    config = read_llama_config(checkpoint.config, checkpoint.name)
+    design: Design = MtpDesign(config, job.heads) if job.kind == "mtp" else Eagle3Design.of(config)
+    _state_disk(job, config, len(design.captures), run, display)
+    engine, target = load_target(checkpoint, design.captures, job.weights, job.threads, display)
     source = DataFile(engine, records, job.seed, display) if records else OwnQuestions(engine, job.seed)
 
     with run:
@@ -58,21 +64,20 @@ def train(job: Job, display: Display) -> dict[str, Any]:
         began, (first, *shards) = time.monotonic(), run.shards()
         held_out, corpus = Corpus([first], device), Corpus(shards, device)
         if start is None:
-            run.store("start", start := _new_start(target, corpus))
+            run.store("start", start := _new_start(design, target, corpus))
         vocabulary = start[VOCABULARY]
-        config = new_config(target.config, len(vocabulary))
         display.say(f"Training on {corpus.rows:,} tokens to draft from {len(vocabulary):,}, on {device.type}")
-        student = Student(config, start, target.tables, device)
+        student = Student(design, start, target.tables, device)
         spent = float(read_array(shards[-1], "seconds")[0]) + time.monotonic() - began
         curve = fit(Optimizer(student, corpus, recipe, job.seed), held_out, run, job, spent, display)
 
         record = {"format_version": FORMAT_VERSION, **settings, "corpus_tokens": corpus.rows, "curve": curve}
         record |= {"device": device.type, "cpu": engine.setup.cpu, "threads": engine.setup.threads}
-        trained = student.tensors(recipe.teacher_temperature)
-        tensors = {name: tensor.cpu().numpy().astype(bfloat16) for name, tensor in trained.items()}
-        tensors[EMBEDDING] = target.tables.embedding.mapped()
-        files = {"README.md": model_card(record, config).encode(), "training.json": json_bytes(record)}
-        files |= speculators_files(config, tensors, vocabulary.numpy(), checkpoint)
+        card = model_card(record, design, len(vocabulary))
+        files = {"README.md": card.encode(), "training.json": json_bytes(record)}
+        files |= design.files(
+            student.tensors(), recipe.teacher_temperature, vocabulary.numpy(), checkpoint, target.tables
+        )
         for name, data in files.items():
             save(job.out / name, data)
         run.remove()
@@ -86,18 +91,17 @@ def _digest(records: Sequence[PromptRecord]) -> str | None:
     return digest.hexdigest()[:16] if records else None
 
 
-def _new_start(target: NativeTarget, corpus: Corpus) -> dict[str, torch.Tensor]:
+def _new_start(design: Design, target: NativeTarget, corpus: Corpus) -> dict[str, torch.Tensor]:
     if corpus.rows < 2:
         raise InputError("the texts are too short to train on; give longer ones")
     vocabulary = choose_vocabulary(corpus.token_counts(target.vocab_size))
-    config, sample = new_config(target.config, len(vocabulary)), Sample.of(corpus, target.tables)
-    return fitted_start(config, sample, random_start(config, sample, target.tables, vocabulary))
+    return design.start(Sample.of(corpus, target.tables), target.tables, vocabulary)
 
 
-def _state_disk(job: Job, target: LlamaConfig, run: RunFolder, display: Display) -> None:
+def _state_disk(job: Job, target: LlamaConfig, captures: int, run: RunFolder, display: Display) -> None:
     # The start, and two checkpoints with Adam's moments while one replaces the other.
-    head = 4 * target.hidden_size * (135 * target.hidden_size + target.vocab_size)
-    needed = job.tokens * bytes_per_row(target.hidden_size, 3) + head
+    head = 4 * target.hidden_size * (135 * job.heads * target.hidden_size + target.vocab_size)
+    needed = job.tokens * bytes_per_row(target.hidden_size, captures) + head
     held = sum(path.stat().st_size for path in run.shards())
     free = shutil.disk_usage(
         next(path for path in (job.out, *job.out.resolve().parents) if path.exists())

@@ -1,29 +1,31 @@
 """The first stage: the model writes or reads texts, and its states are stored."""
 
 import time
+from collections.abc import Sequence
 from itertools import accumulate
 
-from foredraft.backends.native.hardware import open_processor
+from foredraft.assembly import Parts, Setup
 from foredraft.backends.native.loader import load_models
+from foredraft.backends.native.processor import open_processor
 from foredraft.backends.native.target import NativeTarget
 from foredraft.checkpoints.checkpoint import Checkpoint
-from foredraft.engine import Engine, Setup
+from foredraft.engine import Engine
 from foredraft.models.llama_config import read_llama_config
 from foredraft.training.conversations import Source
 from foredraft.training.job import Display
 from foredraft.training.run_folder import RunFolder
 from foredraft.training.shards import make_shard, read_array
-from foredraft.training.start import captures_for
 
 
 def load_target(
-    checkpoint: Checkpoint, weights: str, threads: int | None, display: Display
+    checkpoint: Checkpoint, captures: Sequence[int], weights: str, threads: int | None, display: Display
 ) -> tuple[Engine, NativeTarget]:
     """An engine whose cache keeps the states that a head reads, and the last one, which it learns."""
     config, processor = read_llama_config(checkpoint.config, checkpoint.name), open_processor(threads)
-    captures = (*captures_for(config), config.layers)
-    target, _ = load_models(processor, checkpoint, None, (weights, weights), None, display.say, captures)
-    return Engine(checkpoint, target, None, Setup.native(checkpoint.name, None, weights, processor)), target
+    kept = (*captures, config.layers)
+    target, _ = load_models(processor, checkpoint, None, (weights, weights), None, display.say, kept)
+    setup = Setup(checkpoint.name, None, "native", weights, "cpu", processor.isa, processor.threads)
+    return Engine(Parts(checkpoint, target, [], setup)), target
 
 
 def write_corpus(

@@ -1,31 +1,31 @@
-"""An EAGLE-3 head on the native kernels."""
+"""An EAGLE-3 or dense MTP head on the native kernels."""
 
 from collections.abc import Sequence
 
 from foredraft.backends.native import _kernels
+from foredraft.backends.native.model import NativeModel
 from foredraft.backends.native.ops import Floats, NativeOps
-from foredraft.backends.native.paged_model import PagedModel
-from foredraft.backends.native.pages import PagedSequence
 from foredraft.backends.native.scores import Stage, SubsetScores
+from foredraft.backends.pages import PagedSequence
 from foredraft.decoding.protocols import Rows
-from foredraft.models.eagle3_checkpoint import Eagle3Checkpoint
+from foredraft.models.head import HeadCheckpoint
 
 
-class NativeHead(PagedModel):
+class NativeHead(NativeModel):
     def __init__(
         self,
         processor: _kernels.Processor,
-        checkpoint: Eagle3Checkpoint,
+        checkpoint: HeadCheckpoint,
         weight_format: str,
         cache_tokens: int,
     ) -> None:
-        config, decoder = checkpoint.config, checkpoint.config.decoder
+        decoder = checkpoint.decoder
         model = checkpoint.build(NativeOps(processor, weight_format))
         super().__init__(processor, decoder, checkpoint.embedding, cache_tokens)
         self.vocabulary = checkpoint.vocabulary
         self.span = sum(decoder.windows)
         self._logit_ids = decoder.vocab_size
-        self._fuse = Stage(processor, len(config.captures) * config.target_hidden_size, model.fuse)
+        self._fuse = Stage(processor, checkpoint.captured_width, model.fuse)
         self._states = self._body.new_value(decoder.hidden_size)
         self._hidden = model.hidden(self._inputs, self._states, self._cache.attend)
         self._next_states = model.next_state(self._hidden)
@@ -37,9 +37,8 @@ class NativeHead(PagedModel):
     def extend(self, batch: Sequence[Rows[PagedSequence]]) -> SubsetScores:
         if states := [state for rows in batch for state in rows.states]:
             self._states.buffer[: len(states)] = states
-        self._wanted = self._run_body(batch)
-        logits = self._output(self._hidden.buffer[self._wanted])
+        logits = self._output(self._hidden.buffer[self._run_body(batch)])
         return SubsetScores(self._processor, logits, self.vocabulary, self._logit_ids)
 
     def next_states(self) -> Floats:
-        return self._next_states.buffer[self._wanted]
+        return self._next_states.buffer[: self._row_count].copy()

@@ -11,9 +11,9 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from foredraft.backends.native import _kernels
-from foredraft.backends.native._kernels import PAGE_SLOTS
 from foredraft.backends.native.memory import reserve
 from foredraft.backends.native.ops import Floats, Traced
+from foredraft.backends.paged import PAGE_SLOTS
 from foredraft.models.llama_config import LlamaConfig
 
 
@@ -24,6 +24,8 @@ def bytes_per_token(config: LlamaConfig, captures: int = 0) -> int:
 
 class KVCache:
     def __init__(self, config: LlamaConfig, pages: int, captures: int) -> None:
+        assert PAGE_SLOTS == _kernels.PAGE_SLOTS
+        self.pages = pages
         # Not f16, which the attention sink's states overflow in some models.
         states = reserve(2 * pages * PAGE_SLOTS * captures * config.hidden_size).view(bfloat16)
         self._states = states.reshape(pages, PAGE_SLOTS, captures, config.hidden_size)
@@ -59,21 +61,16 @@ class KVCache:
         self._pages[destination] = self._pages[source]
         self._states[destination] = self._states[source]
 
-    def store_states(self, pages: list[int], start: int, captured: Sequence[Floats]) -> None:
-        places = _places(pages, start, start + len(captured[0]))
-        self._states[places] = np.stack(captured, axis=1)
+    def store_states(self, slots: NDArray[np.int64], captured: Sequence[Floats]) -> None:
+        self._states[np.divmod(slots, PAGE_SLOTS)] = np.stack(captured, axis=1)
 
-    def states(self, pages: list[int], start: int, stop: int) -> Floats:
+    def states(self, slots: NDArray[np.int64]) -> Floats:
         """[slot, captures * hidden size]"""
-        return np.asarray(self._states[_places(pages, start, stop)].reshape(stop - start, -1), np.float32)
+        return np.asarray(self._states[np.divmod(slots, PAGE_SLOTS)].reshape(len(slots), -1), np.float32)
 
-    def move_slot(self, pages: list[int], source: int, destination: int) -> None:
-        old, new = ((pages[slot // PAGE_SLOTS], slot % PAGE_SLOTS) for slot in (source, destination))
-        self._keys[new] = self._keys[old]
-        self._values[new] = self._values[old]
-        self._states[new] = self._states[old]
-
-
-def _places(pages: list[int], start: int, stop: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    page, slot = np.divmod(np.arange(start, stop), PAGE_SLOTS)
-    return np.array(pages)[page], slot
+    def move_slots(self, sources: NDArray[np.int64], destinations: NDArray[np.int64]) -> None:
+        for source, destination in zip(sources.tolist(), destinations.tolist(), strict=True):
+            if source != destination:
+                old, new = divmod(source, PAGE_SLOTS), divmod(destination, PAGE_SLOTS)
+                for array in (self._keys, self._values, self._states):
+                    array[new] = array[old]

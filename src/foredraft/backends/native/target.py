@@ -7,17 +7,18 @@ import numpy as np
 
 from foredraft.backends.native import _kernels
 from foredraft.backends.native.kv_cache import bytes_per_token
+from foredraft.backends.native.model import NativeModel
 from foredraft.backends.native.ops import Floats, NativeOps
-from foredraft.backends.native.paged_model import PagedModel
-from foredraft.backends.native.pages import PagedSequence
 from foredraft.backends.native.scores import Ids, NativeScores, Stage, SubsetScores
+from foredraft.backends.paged import newest_slots, slots_of
+from foredraft.backends.pages import PagedSequence
 from foredraft.checkpoints.weights import Weights
 from foredraft.decoding.protocols import Rows, Scores
 from foredraft.models.llama import Llama
 from foredraft.models.llama_config import LlamaConfig
 
 
-class NativeTarget(PagedModel):
+class NativeTarget(NativeModel):
     def __init__(
         self,
         processor: _kernels.Processor,
@@ -40,19 +41,16 @@ class NativeTarget(PagedModel):
 
     def extend(self, batch: Sequence[Rows[PagedSequence]]) -> Scores:
         self._wanted = self._hidden.buffer[self._run_body(batch)]
-        end = 0
-        for rows in batch if self._captured else ():
-            sequence, start, end = rows.sequence, end, end + len(rows.tokens)
-            first_slot = sequence.length + len(sequence.pending) - len(rows.tokens)
+        if self._captured:
             self._cache.store_states(
-                sequence.pages, first_slot, [x.buffer[start:end] for x in self._captured]
+                newest_slots(batch), [x.buffer[: self._row_count] for x in self._captured]
             )
         if all(rows.hot for rows in batch):
             return _RowByRow(self._output, self._wanted)
         return NativeScores(self._processor, self._output(self._wanted))
 
     def captured(self, sequence: PagedSequence, start: int, stop: int) -> Floats:
-        return self._cache.states(sequence.pages, start, stop)
+        return self._cache.states(slots_of(sequence, start, stop))
 
     def hot_scores(self) -> Scores:
         assert self.hot_vocabulary is not None

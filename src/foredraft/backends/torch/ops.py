@@ -1,9 +1,13 @@
 """`Ops` on PyTorch tensors, with weights that can be trained."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn import functional
 
 from foredraft.checkpoints.weights import Tensor
@@ -11,9 +15,31 @@ from foredraft.models.ops import Linear
 from foredraft.models.rope import Rope
 
 
+@dataclass(frozen=True)
+class DeviceTensor(Tensor):
+    """One of a loaded model's, which a head shares."""
+
+    values: torch.Tensor
+
+    @classmethod
+    def of(cls, name: str, values: torch.Tensor) -> "DeviceTensor":
+        return cls(name, Path(), 0, "F32", tuple(values.shape), values.detach())
+
+    def rows(self, rows: NDArray[np.int64]) -> "DeviceTensor":
+        return DeviceTensor.of(self.name, self.values[torch.from_numpy(rows)])
+
+
+def to_torch(tensor: Tensor) -> torch.Tensor:
+    if isinstance(tensor, DeviceTensor):
+        return tensor.values
+    if tensor.dtype == "BF16":
+        return torch.from_numpy(tensor.read().view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(tensor.read())
+
+
 class TorchOps:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self.device, self.dtype = device, dtype
         self.parameters: dict[str, torch.Tensor] = {}  # each under the name of its first tensor
         self.tensors: dict[str, torch.Tensor] = {}  # views of them, as a checkpoint names them
 
@@ -31,7 +57,7 @@ class TorchOps:
     def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[torch.Tensor], torch.Tensor]:
         scale = self._parameter([weight])
         return lambda x: functional.rms_norm(
-            x.reshape(len(x), -1, len(scale)), scale.shape, scale, epsilon
+            x.unflatten(1, (-1, len(scale))), scale.shape, scale, epsilon
         ).flatten(1)
 
     def split(self, x: torch.Tensor, widths: Sequence[int]) -> Sequence[torch.Tensor]:
@@ -43,20 +69,28 @@ class TorchOps:
     def swiglu(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         return functional.silu(gate) * up
 
+    def tensor(self, tensor: Tensor) -> torch.Tensor:
+        return to_torch(tensor).to(self.device, self.dtype)
+
     def _parameter(self, tensors: Sequence[Tensor]) -> torch.Tensor:
-        whole = np.concatenate([tensor.mapped().astype(np.float32) for tensor in tensors])
-        parameter = self.parameters[tensors[0].name] = torch.from_numpy(whole).to(self._device)
+        each = [self.tensor(tensor) for tensor in tensors]
+        parameter = self.parameters[tensors[0].name] = torch.cat(each) if len(each) > 1 else each[0]
         parts = torch.split(parameter.detach(), [tensor.shape[0] for tensor in tensors])
         self.tensors |= {tensor.name: part for tensor, part in zip(tensors, parts, strict=True)}
         return parameter
 
 
 def rotate(x: torch.Tensor, positions: torch.Tensor, rope: Rope) -> torch.Tensor:
-    """x is [heads, rows, head_dim]."""
-    angles = positions[:, None] * torch.tensor(rope.frequencies, device=x.device)
+    """x is [..., rows, head_dim]."""
+    angles = positions[:, None] * _frequencies(rope, x.device)
     cos, sin = angles.cos() * rope.amplitude, angles.sin() * rope.amplitude
     low, high = x.chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+
+
+@cache
+def _frequencies(rope: Rope, device: torch.device) -> torch.Tensor:
+    return torch.tensor(rope.frequencies, device=device)
 
 
 def best_device() -> torch.device:

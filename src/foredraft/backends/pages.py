@@ -1,8 +1,10 @@
 """Which pages of the KV cache each sequence holds, and which prefixes can be shared. No tensors."""
 
+import copy
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 MAX_RETIRED = 64  # finished sequences kept for their prefixes
 
@@ -16,6 +18,8 @@ class PagedSequence:
     pending: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     origin: int = 0  # stands for whatever else its rows depend on
+    shift: int = 0  # of its positions, where an image has fewer of them than it has tokens
+    state: Any = None  # what is kept outside the pages; it cannot go back to a shorter prefix
 
     @property
     def length(self) -> int:
@@ -34,6 +38,7 @@ class PageTable:
         self._page_slots = page_slots
         self._copy_page = copy_page
         self.live: weakref.WeakSet[PagedSequence] = weakref.WeakSet()
+        self.max_retired = MAX_RETIRED
         self.retired: list[PagedSequence] = []  # least recently used first
         self._free: list[int] = []
 
@@ -42,6 +47,11 @@ class PageTable:
         wanted, sequence = list(tokens), PagedSequence(origin=origin)
         kin = (known for known in (*self.retired, *self.live) if known.origin == origin)
         matches = [(_common_prefix(known.tokens, wanted), known) for known in kin]
+        matches = [
+            (length, known)
+            for length, known in matches
+            if known.state is None or (length == known.length and not known.pending)
+        ]
         self.live.add(sequence)
         length, source = max(matches, key=lambda match: match[0], default=(0, sequence))
         if length and source in self.retired:
@@ -49,14 +59,18 @@ class PageTable:
             self.retired.append(source)
         sequence.pages = source.pages[: self._pages_for(length)]
         if length % self._page_slots:
-            copy = self._take_page()
+            spare = self._take_page()
             partial = sequence.pages.pop()
-            if copy is None:
-                length -= length % self._page_slots
+            if spare is None:
+                # Images, and states outside the pages, cannot be cut at a page's end.
+                length = 0 if origin or source.state is not None else length - length % self._page_slots
+                del sequence.pages[self._pages_for(length) :]
             else:
-                self._copy_page(partial, copy)
-                sequence.pages.append(copy)
-        sequence.tokens = wanted[:length]
+                self._copy_page(partial, spare)
+                sequence.pages.append(spare)
+        if length:
+            sequence.tokens, sequence.shift = wanted[:length], source.shift
+            sequence.state = copy.deepcopy(source.state)
         return sequence
 
     def reserve(self, sequence: PagedSequence, slots: int) -> bool:
@@ -72,12 +86,14 @@ class PageTable:
 
     def release(self, sequence: PagedSequence) -> None:
         del sequence.pages[self._pages_for(sequence.length) :]
+        if sequence.pending and sequence.state is not None:  # it was stopped in the middle of a round
+            sequence.tokens, sequence.pages = [], []
         longer = [
             known
             for known in self.retired
             if known.origin != sequence.origin or known.tokens != sequence.tokens[: known.length]
         ]
-        self.retired = [*longer, sequence][-MAX_RETIRED:] if sequence.tokens else self.retired
+        self.retired = [*longer, sequence][-self.max_retired :] if sequence.tokens else self.retired
         self.live.discard(sequence)
         self._free = []
 

@@ -6,26 +6,16 @@ import platform
 from collections.abc import Iterator
 from pathlib import Path
 
-from foredraft.backends.native import _kernels
 from foredraft.errors import InputError
 
 MAX_THREADS = 1024
 _ROOT = Path("/")
 
 
-def open_processor(threads: int | None = None) -> _kernels.Processor:
-    supported = _kernels.supported_isas()
-    isa = os.environ.get("FOREDRAFT_ISA", "").strip().lower() or supported[0]
-    if isa not in supported:
-        raise InputError(f"FOREDRAFT_ISA is {isa!r}, but this CPU runs only {', '.join(supported)}")
-    if threads is None:
-        threads = default_threads()
-    if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
-        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-    try:
-        return _kernels.Processor(isa, threads)
-    except RuntimeError as error:
-        raise InputError(f"cannot start {threads} threads ({error}); ask for fewer") from None
+def thread_count(asked: int | None) -> int:
+    if asked is not None and (type(asked) is not int or not 1 <= asked <= MAX_THREADS):
+        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {asked!r}")
+    return asked or default_threads()
 
 
 def default_threads() -> int:
@@ -55,6 +45,12 @@ def memory_limit(root: Path = _ROOT) -> int:
     ]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def may_have_gpu() -> bool:
+    """Asking PyTorch would take seconds, so it is asked only where a driver shows."""
+    apple = platform.system() == "Darwin" and platform.machine() == "arm64"
+    return apple or any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "kfd", "dxg"))
 
 
 def cpu_name() -> str:

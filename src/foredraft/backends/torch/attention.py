@@ -1,0 +1,195 @@
+"""Attention for one pass, over a paged cache.
+
+Outside attention, the rows of all sequences lie end to end, so no layer works on padding. Inside it,
+sequences of like size are padded into a batch, with a 4-D mask that lets a row see its ancestors.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from foredraft.backends.paged import newest_slots, slots_of
+from foredraft.backends.pages import PagedSequence
+from foredraft.backends.torch.kv_cache import KVCache
+from foredraft.backends.torch.ops import rotate
+from foredraft.decoding.protocols import Rows
+from foredraft.models.llama_config import LlamaConfig
+
+Numbers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Style:
+    """What a layer does besides a scaled dot product."""
+
+    window: int | None = None  # how many positions a row sees, its own included
+    scale: float | None = None
+    soft_cap: float | None = None
+    sinks: torch.Tensor | None = None  # for each head, a logit that attends to nothing
+    block: bool = False  # the pending rows are a block: windows are measured from its start
+    both_ways: bool = False  # and its rows all see each other
+
+
+class _Part:
+    """One sequence's share of the pass."""
+
+    def __init__(self, rows: Rows[PagedSequence], first_row: int) -> None:
+        sequence, count = rows.sequence, len(rows.tokens)
+        ancestors = np.eye(len(sequence.parents), dtype=np.bool_)
+        for row, parent in enumerate(sequence.parents):
+            if parent >= 0:
+                ancestors[row] |= ancestors[parent]
+        self.length, self.shift, self.slots = sequence.length, sequence.shift, slots_of(sequence)
+        self.rows = np.arange(first_row, first_row + count)
+        self._ancestors = ancestors[-count:]
+        self._key_positions = np.concatenate([np.arange(self.length), self.length + ancestors.sum(1) - 1])
+        self.positions: Numbers = self._key_positions[-count:]
+
+    def view(self, style: Style) -> tuple[Numbers, NDArray[np.bool_]]:
+        """The slots that any row sees, and which each one sees."""
+        visible = np.ones((len(self.rows), len(self.slots)), np.bool_)
+        visible[:, self.length :] = self._ancestors | style.both_ways
+        if style.window is None:
+            return self.slots, visible
+        earliest = (np.minimum(self.positions, self.length) if style.block else self.positions) - style.window
+        visible &= self._key_positions > earliest[:, None]
+        start = min(max(int(earliest.min()) + 1, 0), self.length)
+        return self.slots[start:], visible[:, start:]
+
+
+@dataclass(frozen=True)
+class _Group:
+    queries: torch.Tensor | slice  # [sequence, row] among the pass's rows
+    slots: torch.Tensor | slice
+    mask: torch.Tensor | None  # [sequence, 1, row, slot]
+
+
+class Pass:
+    """Make it after the rows are appended to their sequences."""
+
+    def __init__(
+        self, kv_cache: KVCache, batch: Sequence[Rows[PagedSequence]], decoder: LlamaConfig | None = None
+    ) -> None:
+        self.batch, self._cache, self._decoder = batch, kv_cache, decoder
+        self.new_slots = kv_cache.index(newest_slots(batch))
+        starts = np.cumsum([0, *(len(rows.tokens) for rows in batch)])
+        self._parts = [_Part(rows, start) for rows, start in zip(batch, starts, strict=False)]
+        alike: defaultdict[tuple[bool, int], list[_Part]] = defaultdict(list)
+        for part in self._parts:
+            alike[len(part.rows) > 16, (len(part.slots) // 256).bit_length()].append(part)
+        self._alike = list(alike.values())
+        self._groups: dict[tuple[int | None, bool], list[_Group]] = {}
+        self._stored: dict[torch.Tensor, int] = {}
+
+    @cached_property
+    def positions(self) -> torch.Tensor:
+        return self._cache.index(np.concatenate([part.positions + part.shift for part in self._parts]))
+
+    def __call__(
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+    ) -> torch.Tensor:
+        """As the `Attention` of a decoder that is written against `Ops`."""
+        assert self._decoder
+        heads = self.split_heads(queries, keys, values)
+        return self.attend(layer, *heads, Style(self._decoder.windows[layer])).flatten(1)
+
+    def split_heads(self, *projections: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """And turns the queries and keys."""
+        assert self._decoder
+        rope, width = self._decoder.rope, self._decoder.head_dim
+        queries, keys, values = (x.reshape(1, len(x), -1, width).transpose(1, 2) for x in projections)
+        return rotate(queries, self.positions, rope), rotate(keys, self.positions, rope), values
+
+    def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> int:
+        """Returns the layer that holds them, which is an earlier one if this layer borrows its keys."""
+        if keys not in self._stored:
+            self._stored[keys] = layer
+            self._cache.write((layer, "keys"), self.new_slots, keys[0].transpose(0, 1))
+            self._cache.write((layer, "values"), self.new_slots, values[0].transpose(0, 1))
+        return self._stored[keys]
+
+    def attend(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        style: Style,
+        mask: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """From [1, head, row, dimension] to [row, head, dimension]. A `mask` is for a whole new sequence."""
+        layer = self.store(layer, keys, values)
+        if mask is not None:
+            return _dot_product(queries, keys, values, mask, style)[0]
+        outputs = []
+        for group in self._groups_for(style):
+            rows = group.queries
+            own = queries[:, :, rows] if isinstance(rows, slice) else queries[0][:, rows].transpose(0, 1)
+            keys, values = (self._cache.read((layer, name), group.slots) for name in ("keys", "values"))
+            outputs.append(_dot_product(own, keys, values, group.mask, style).flatten(0, 1))
+        return outputs[0] if len(self._parts) == 1 else torch.cat(outputs)[self._unpadded]
+
+    @cached_property
+    def _unpadded(self) -> torch.Tensor:
+        """Where each row is among the groups' outputs."""
+        places, start = np.empty(len(self.new_slots), np.int64), 0
+        for parts in self._alike:
+            for part in parts:
+                places[part.rows] = start + np.arange(len(part.rows))
+                start += max(len(other.rows) for other in parts)
+        return self._cache.index(places)
+
+    def _groups_for(self, style: Style) -> list[_Group]:
+        key = style.window, style.both_ways
+        if key not in self._groups:
+            self._groups[key] = [self._group(parts, style) for parts in self._alike]
+        return self._groups[key]
+
+    def _group(self, parts: Sequence[_Part], style: Style) -> _Group:
+        slots, visible = zip(*(part.view(style) for part in parts), strict=True)
+        # Padding repeats real rows and slots: memory that was never written may hold NaN.
+        shape = max(len(part.rows) for part in parts), max(map(len, slots))
+        mask = np.zeros((len(parts), 1, *shape), np.bool_)
+        for own, seen in zip(mask[:, 0], visible, strict=True):
+            own[:, : seen.shape[1]] = np.resize(seen, (shape[0], seen.shape[1]))
+        return _Group(
+            self._padded([part.rows for part in parts]),
+            self._padded(slots),
+            None if mask.all() else torch.from_numpy(mask).to(self._cache.device),
+        )
+
+    def _padded(self, numbers: Sequence[Numbers]) -> torch.Tensor | slice:
+        if len(numbers) == 1 and (np.diff(numbers[0]) == 1).all():
+            return slice(int(numbers[0][0]), int(numbers[0][-1]) + 1)
+        return self._cache.index(np.stack([np.resize(own, max(map(len, numbers))) for own in numbers]))
+
+
+def _dot_product(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, style: Style
+) -> torch.Tensor:
+    """Returns [sequence, row, head, dimension]."""
+    sequences, heads, rows, width = queries.shape
+    sharing = heads // keys.shape[1]
+    # Heads that share keys become more rows, so that no key is copied.
+    queries = queries.reshape(sequences, -1, sharing * rows, width)
+    if mask is not None and sharing > 1:
+        mask = mask.repeat(1, 1, sharing, 1)
+    if style.soft_cap is None and style.sinks is None:
+        attended = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=style.scale)
+    else:
+        logits = (queries @ keys.transpose(2, 3)).float() * (style.scale or width**-0.5)
+        if style.soft_cap is not None:
+            logits = torch.tanh(logits / style.soft_cap) * style.soft_cap
+        if mask is not None:
+            logits = logits.masked_fill(~mask, -torch.inf)
+        total = logits.logsumexp(-1, keepdim=True)
+        if style.sinks is not None:
+            total = total.logaddexp(style.sinks.float().repeat_interleave(rows).view(-1, sharing * rows, 1))
+        attended = (logits - total).exp().to(values.dtype) @ values
+    return attended.reshape(sequences, heads, rows, -1).transpose(1, 2)

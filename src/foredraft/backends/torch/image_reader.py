@@ -1,0 +1,53 @@
+"""Turns a prompt's images into what a vision-language model reads, with the checkpoint's own settings."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+
+from foredraft.backends.torch.pretrained import failing_as
+from foredraft.checkpoints.hub import Source
+from foredraft.decoding.protocols import Images
+
+_FILES = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
+
+
+class TorchImageReader:
+    def __init__(self, model: Any, source: Source) -> None:
+        self._model, self._source = model, source
+
+    def read(self, text: str, images: Sequence[Any]) -> tuple[list[int], Images]:
+        processor = self._processor
+        with failing_as("the model's processor refused these images"):
+            made = processor(
+                text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt"
+            )
+        ids = made.pop("input_ids")
+        made.pop("attention_mask", None)
+        tokens: list[int] = ids[0].tolist()
+        marks = set(processor.image_token_ids)
+        length = max((end for end, token in enumerate(tokens, 1) if token in marks), default=len(tokens) - 1)
+        digest = hashlib.sha256(repr((tokens[:length], [image.size for image in images])).encode())
+        for image in images:
+            digest.update(image.tobytes())
+        inputs = {
+            name: self._place(value[:, :length] if name.endswith("type_ids") else value)
+            for name, value in made.items()
+        }
+        return tokens, Images(length, int.from_bytes(digest.digest()), inputs)
+
+    def _place(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(self._model.device, self._model.dtype if value.is_floating_point() else None)
+
+    @cached_property
+    def _processor(self) -> Any:
+        """Loaded for the first image: some need torchvision, and text alone does not."""
+        self._source.fetch(_FILES)
+        loader: Any = transformers.AutoProcessor
+        with failing_as(f"cannot load the image processor of {self._source.name}"):
+            return loader.from_pretrained(self._source.folder, trust_remote_code=False)

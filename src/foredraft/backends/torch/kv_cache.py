@@ -1,0 +1,46 @@
+"""The memory of a paged cache on a PyTorch device."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from foredraft.backends.paged import PAGE_SLOTS
+
+
+class KVCache:
+    """Each array takes its shape from the first rows written to it, so any kind of layer fits."""
+
+    def __init__(self, pages: int, device: torch.device) -> None:
+        self.pages, self.device = pages, device
+        self.arrays: dict[Hashable, torch.Tensor] = {}  # each [slot, ...]
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(array[0].nbytes for array in self.arrays.values())
+
+    def index(self, slots: NDArray[np.int64]) -> torch.Tensor:
+        return torch.from_numpy(slots).to(self.device, non_blocking=self.device.type == "cuda")
+
+    def write(self, name: Hashable, slots: torch.Tensor, rows: torch.Tensor) -> None:
+        if name not in self.arrays:
+            self.arrays[name] = rows.new_empty(self.pages * PAGE_SLOTS, *rows.shape[1:])
+        self.arrays[name].index_copy_(0, slots, rows)
+
+    def read(self, name: Hashable, slots: torch.Tensor | slice) -> torch.Tensor:
+        """[sequence, head, slot, dimension], from [sequence, slot] or from one run, which is not copied."""
+        array = self.arrays[name]
+        if isinstance(slots, slice):
+            return array[None, slots].transpose(1, 2)
+        return array.index_select(0, slots.flatten()).view(*slots.shape, *array.shape[1:]).transpose(1, 2)
+
+    def copy_page(self, source: int, destination: int) -> None:
+        within = np.arange(PAGE_SLOTS)
+        self.move_slots(source * PAGE_SLOTS + within, destination * PAGE_SLOTS + within)
+
+    @torch.inference_mode()
+    def move_slots(self, sources: NDArray[np.int64], destinations: NDArray[np.int64]) -> None:
+        old, new = self.index(sources), self.index(destinations)
+        for array in self.arrays.values():
+            array.index_copy_(0, new, array.index_select(0, old))

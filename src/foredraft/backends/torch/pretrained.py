@@ -1,0 +1,108 @@
+"""Loads transformers' own model for a checkpoint: strictly, and without running any of its code."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from foredraft.checkpoints.checkpoint import Description
+from foredraft.checkpoints.weights import list_tensors
+from foredraft.errors import InputError
+
+
+class Pretrained:
+    def __init__(self, description: Description) -> None:
+        self.name, self._source = description.name, description.source
+        self.config = make_config(description.config, self.name)
+        self.text = self.config.get_text_config(decoder=True)
+        # Heads ask for these, as their target's `Shape`.
+        self.vocab_size, self.hidden_size = int(self.text.vocab_size), int(self.text.hidden_size)
+        self.layers = int(self.text.num_hidden_layers)
+        kind = type(self.config)
+        self.sees_images = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        known = self.sees_images or kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING
+        if not known or self.config.is_encoder_decoder:
+            raise InputError(
+                f"{self.name} is a {self.config.model_type} model; give a decoder-only language model"
+            )
+        self._loader: Any
+        self._loader = (
+            transformers.AutoModelForImageTextToText
+            if self.sees_images
+            else transformers.AutoModelForCausalLM
+        )
+        with failing_as(f"transformers cannot build {self.name} from its config.json"), torch.device("meta"):
+            self.parameters = int(self._loader.from_config(self.config).num_parameters())
+
+    def fetch(self) -> None:
+        list_tensors(self._source)
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> Any:
+        self.fetch()
+        options = {"use_safetensors": True, "generation_config": transformers.GenerationConfig()}
+        model = load_strictly(self._loader, self.name, self._source.folder, self.config, dtype, **options)
+        return model.to(device)
+
+
+def make_config(values: Mapping[str, Any], name: str) -> Any:
+    kind = values.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"{name}: transformers {transformers.__version__} has no model_type {kind!r}, and a checkpoint's "
+            "own code is never run; upgrade transformers, or choose another model"
+        )
+    with failing_as(f"{name}'s config.json is not a valid {kind} configuration"):
+        return transformers.CONFIG_MAPPING[kind].from_dict(_without_code(values))
+
+
+def load_strictly(
+    loader: Any, name: str, folder: object, config: Any, dtype: torch.dtype, **options: Any
+) -> Any:
+    with failing_as(f"transformers cannot load {name}"):
+        model, report = loader.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{name} lacks the tensor {missing[0]}; download or export it again")
+    for tensor, found, implied in sorted(report["mismatched_keys"]):
+        raise InputError(
+            f"{name}: {tensor} has shape {tuple(found)}, but config.json implies {tuple(implied)}"
+        )
+    return model.eval()
+
+
+@contextmanager
+def failing_as(problem: str) -> Iterator[None]:
+    """Also quiets transformers, whose reports would come before the one line that says what to do."""
+    logging: Any = transformers.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each model fails in its own way
+        raise InputError(f"{problem}: {' '.join(str(error).split())[:300]}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _without_code(values: Mapping[str, Any]) -> dict[str, Any]:
+    """An "implementation" may name a kernel on the hub, which transformers would download and run."""
+    return {
+        key: _without_code(value) if isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if "_implementation" not in key and key not in ("auto_map", "transformers_weights")
+    }

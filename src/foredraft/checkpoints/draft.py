@@ -1,0 +1,40 @@
+"""What the `draft` argument names."""
+
+import os
+from dataclasses import dataclass
+
+from foredraft.checkpoints.checkpoint import Checkpoint, Description, DraftKind, head_kind
+from foredraft.checkpoints.mtp_layout import declared_mtp_heads, find_mtp
+from foredraft.checkpoints.weights import tensor_names
+from foredraft.errors import InputError
+
+
+@dataclass(frozen=True)
+class Draft:
+    kind: DraftKind
+    description: Description
+    name: str
+
+
+def find_draft(main: Checkpoint, name: str | os.PathLike[str]) -> Draft:
+    if name == "mtp":
+        if not has_own_mtp(main):
+            raise InputError(f"{main.name} holds no MTP layers; train some, or choose another draft")
+        return Draft("mtp", main.description, "mtp")
+    description = Description(name)
+    kind = head_kind(description.config) or ("mtp" if _holds_only_mtp(description) else "model")
+    return Draft(kind, description, description.name)
+
+
+def has_own_mtp(main: Checkpoint) -> bool:
+    """Fine-tuning often drops the layers and leaves their count in the config."""
+    return bool(declared_mtp_heads(main.config) and find_mtp(tensor_names(main.description.source)))
+
+
+def _holds_only_mtp(description: Description) -> bool:
+    """Layers that were saved apart may come with a copy of their model's config."""
+    if not declared_mtp_heads(description.config):
+        return False
+    names = tensor_names(description.source)
+    heads = find_mtp(names)
+    return bool(heads) and all(any(head.owns(name) for head in heads) for name in names if "layers." in name)

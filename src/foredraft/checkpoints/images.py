@@ -1,0 +1,55 @@
+"""The images in chat messages. None is ever fetched from a URL."""
+
+import base64
+import binascii
+import io
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from foredraft.checkpoints.chat_template import IMAGE_PARTS, Message
+from foredraft.errors import InputError
+
+MAX_PIXELS = 50_000_000  # in all of a prompt's images
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+
+
+def image_parts(messages: Sequence[Message]) -> list[Mapping[str, Any]]:
+    contents = (message.get("content") for message in messages)
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return [part for part in parts if isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS]
+
+
+def open_images(parts: Sequence[Mapping[str, Any]]) -> list[Any]:
+    """As PIL images, upright and in RGB."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    images, pixels = [], 0
+    for number, part in enumerate(parts, 1):
+        source = _data(part.get("image_url")) if part["type"] == "image_url" else part.get("image")
+        source = io.BytesIO(source) if isinstance(source, bytes) else source
+        if not isinstance(source, Image.Image | io.BytesIO | str | os.PathLike):
+            raise InputError(f'image {number} needs a path, bytes or a PIL image as its "image"')
+        try:
+            image = source if isinstance(source, Image.Image) else Image.open(source, formats=_FORMATS)
+            if (pixels := pixels + image.width * image.height) > MAX_PIXELS:
+                raise ValueError(f"a prompt's images may have {MAX_PIXELS:,} pixels in all")
+            images.append(ImageOps.exif_transpose(image).convert("RGB"))
+        except UnidentifiedImageError:
+            raise InputError(f"image {number} is none of {', '.join(_FORMATS)}; convert it") from None
+        except Exception as error:  # a decoder can fail in any way
+            raise InputError(f"cannot read image {number}: {error}") from None
+    return images
+
+
+def _data(image_url: object) -> bytes:
+    url = image_url.get("url") if isinstance(image_url, Mapping) else image_url
+    if not isinstance(url, str) or not (header := re.match(r"data:[^,]{0,100};base64,", url)):
+        raise InputError(
+            "an image_url must be a data URL, such as data:image/png;base64,...; none is fetched"
+        )
+    try:
+        return base64.b64decode(url[header.end() :])
+    except (binascii.Error, ValueError):
+        raise InputError("an image's data URL is not valid base64") from None

@@ -1,0 +1,56 @@
+"""Finds MTP heads among a checkpoint's tensors, under each family's names."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import astuple, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class MtpNames:
+    """The modules of one head."""
+
+    block: str
+    embedding_norm: str
+    state_norm: str
+    projection: str
+    final_norm: str
+
+    @classmethod
+    def within(cls, block: str, *modules: str) -> "MtpNames":
+        return cls(block, *(f"{block}.{module}" for module in modules))
+
+    def owns(self, tensor: str) -> bool:
+        return tensor.startswith(tuple(f"{module}." for module in astuple(self)))
+
+
+def speculators_names(index: int) -> MtpNames:
+    modules = ("token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm")
+    return MtpNames.within(f"mtp_layers.{index}", *modules)
+
+
+def find_mtp(tensors: Collection[str]) -> list[MtpNames]:
+    """In drafting order. A head is found by its block, so that one that lacks a part is still reported."""
+
+    def numbers(pattern: str) -> list[int]:
+        return sorted({int(found[1]) for name in tensors if (found := re.match(pattern, name))})
+
+    deepseek = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
+    qwen = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
+    return [
+        *(
+            MtpNames.within(f"model.layers.{number}", *deepseek)
+            for number in numbers(r"model\.layers\.(\d+)\.(enorm|hnorm|eh_proj)\.")
+        ),
+        *(MtpNames(f"mtp.layers.{number}", *qwen) for number in numbers(r"mtp\.layers\.(\d+)\.")),
+        *map(speculators_names, numbers(r"mtp_layers\.(\d+)\.")),
+    ]
+
+
+def declared_mtp_heads(config: Mapping[str, Any]) -> int:
+    text = config.get("text_config")
+    values = {**config, **text} if isinstance(text, Mapping) else config
+    counts = (
+        values.get(key) for key in ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+    )
+    return next((count for count in counts if type(count) is int), 0)

@@ -1,0 +1,71 @@
+"""Guesses with a Gemma 4 assistant, which reads the target's own KV cache and so keeps nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from foredraft.decoding.costs import PassCosts
+from foredraft.decoding.protocols import Assistant, Drafter, Frontier, Rows, Target
+from foredraft.decoding.request import Request
+from foredraft.decoding.tree import Guess, Node, Tree
+from foredraft.drafters.health import Health
+from foredraft.drafters.scoring import Asked, score_nodes
+
+
+class AssistantDrafter(Drafter):
+    name = "head"
+
+    def __init__(self, target: Target[Any], model: Assistant[Any]) -> None:
+        self.model, self._target = model, target
+        self.costs = self._measure()
+        self._states: dict[Request, dict[Node, Any]] = {}  # what each scored node's children read
+        self._health = Health()
+
+    def can_follow(self, node: Node) -> bool:
+        return node.parent is None or node.parent.guesses.get(self.name) is not None
+
+    def cost(self, rows: int, context: int, requests: int = 1) -> float:
+        return self.costs.seconds(rows, context, requests)
+
+    def propose(self, frontier: Frontier) -> list[Guess | None]:
+        asked: list[Asked] = [
+            (tree.request, nodes, self._rows(tree.request, nodes)) for tree, nodes in frontier
+        ]
+        guesses = score_nodes(self.model, self.costs, asked)
+        states = iter(self.model.next_states())
+        for request, nodes, _ in asked:
+            self._states.setdefault(request, {}).update((node, next(states)) for node in nodes)
+        return [guesses[node] for _, nodes in frontier for node in nodes]
+
+    def commit(self, tree: Tree, path: Sequence[Node]) -> None:
+        self.release(tree.request)
+        self._health.observe(tree, path, self.name)
+
+    def release(self, request: Request) -> None:
+        self._states.pop(request, None)
+
+    def _measure(self) -> PassCosts:
+        target, sequence = self._target, self._target.open([])
+        target.reserve(sequence, 1)
+        target.extend([Rows.chain(sequence, [0])])
+        target.keep(sequence, [0])
+        (state,) = target.captured(sequence, 0, 1)
+
+        def run(rows: int) -> None:
+            self.model.extend([Rows(sequence, [0] * rows, [-1] * rows, range(rows), [state] * rows)]).top(
+                [0], 1
+            )
+
+        costs = PassCosts.of(run)
+        target.release(sequence)
+        target.clear_cache()
+        return costs
+
+    def _rows(self, request: Request, nodes: Sequence[Node]) -> Rows[Any]:
+        end = request.sequence.length
+        states = [
+            self._states[request][node.parent]
+            if node.parent
+            else self._target.captured(request.sequence, end - 1, end)[0]
+            for node in nodes
+        ]
+        return Rows(request.sequence, [n.token for n in nodes], [-1] * len(nodes), range(len(nodes)), states)

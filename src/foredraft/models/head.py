@@ -1,0 +1,113 @@
+"""What the heads that draft a token at a time have in common, and what they need of their target."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.checkpoints.weights import Tensor, Weights
+from foredraft.errors import InputError
+from foredraft.models.llama_config import LlamaConfig, read_llama_config
+from foredraft.models.ops import Attention, Ops, Value
+from foredraft.models.settings import Settings
+
+FORMAT_VERSION = 1  # of the "foredraft" entry in the heads that we save
+UNNEEDED = ("t2d", "rotary_emb.inv_freq", "verifier_norm.weight", "verifier_lm_head.weight")
+
+_PADDING = 512  # rows by which the tables of models with one tokenizer may differ
+_ABOUT_WINDOWS = ("layer_types", "max_window_layers", "sliding_window", "use_sliding_window")
+
+
+class Shape(Protocol):
+    """A target's. Its states are numbered: each layer's input, the last one's output, then that normed."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def layers(self) -> int: ...
+
+
+class Ends(Protocol):
+    """The target's tables, which a head may borrow."""
+
+    embedding: Tensor
+    output: Tensor
+
+
+class HeadModel(Protocol[Value]):
+    """Row i pairs the target's states at position i with token i + 1, and predicts token i + 2."""
+
+    def fuse(self, captured: Value) -> Value:
+        """The target's captured states, side by side, as one state."""
+
+    def hidden(self, embeddings: Value, states: Value, attention: Attention[Value]) -> Value: ...
+
+    def logits(self, hidden: Value) -> Value:
+        """Over the draft vocabulary."""
+
+    def next_state(self, hidden: Value) -> Value:
+        """What stands in for the target's state in the row of a drafted token."""
+
+
+class HeadCheckpoint(Protocol):
+    @property
+    def decoder(self) -> LlamaConfig: ...
+
+    @property
+    def captured_width(self) -> int: ...
+
+    @property
+    def embedding(self) -> Tensor:
+        """By the target's ids."""
+
+    @property
+    def vocabulary(self) -> NDArray[np.int64]:
+        """The target's id for each of the head's logits."""
+
+    def build(self, ops: Ops[Value]) -> HeadModel[Value]: ...
+
+
+def read_trained_length(config: Settings, name: str) -> int | None:
+    ours = config.section("foredraft")
+    if ours.count("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise InputError(f"{name} was saved by a later foredraft; upgrade to load it")
+    return ours.count("trained_length") if ours.get("trained_length") else None
+
+
+def read_decoder(settings: Mapping[str, Any], name: str) -> LlamaConfig:
+    """Without its windows, which `read_windows` gives."""
+    kept = {key: value for key, value in settings.items() if key not in _ABOUT_WINDOWS}
+    return read_llama_config(kept | {"sliding_window": None}, name)
+
+
+def read_windows(config: Settings, layers: int) -> tuple[int | None, ...]:
+    kinds = config.get("layer_types", ["full_attention"] * layers)
+    if not isinstance(kinds, list) or len(kinds) < layers:
+        raise InputError(f"{config.source}: layer_types must list {layers} layers")
+    return tuple(
+        config.count("sliding_window") if kind == "sliding_attention" else None for kind in kinds[:layers]
+    )
+
+
+def require_fit(name: str, width: int, vocab_size: int, target: Shape) -> None:
+    if width != target.hidden_size or abs(vocab_size - target.vocab_size) > _PADDING:
+        raise InputError(
+            f"{name} is a head for a model of width {width} with {vocab_size} tokens, and this one has "
+            f"{target.hidden_size} and {target.vocab_size}; use or train a head for this model"
+        )
+
+
+def read_vocabulary(weights: Weights, size: int, vocab_size: int) -> NDArray[np.int64]:
+    vocabulary = np.arange(size)
+    if "d2t" in weights or size != vocab_size:
+        vocabulary += weights.take("d2t", size, integers=True).read()
+    if vocabulary.min() < 0 or vocabulary.max() >= vocab_size or len(np.unique(vocabulary)) < size:
+        raise InputError(
+            f"{weights.name}: d2t must hold offsets that lead to distinct token ids; export it again"
+        )
+    return vocabulary

@@ -1,0 +1,91 @@
+"""MTP heads' files, in their target's checkpoint or apart, checked against the target."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.checkpoints.checkpoint import Description
+from foredraft.checkpoints.mtp_layout import MtpNames, declared_mtp_heads, find_mtp
+from foredraft.checkpoints.weights import Tensor, Weights, list_tensors
+from foredraft.errors import InputError
+from foredraft.models.head import Ends, Shape, read_decoder, read_trained_length, read_vocabulary, require_fit
+from foredraft.models.llama_config import LlamaConfig, is_llama_style
+from foredraft.models.mtp import Mtp
+from foredraft.models.ops import Ops, Value
+from foredraft.models.settings import Settings
+
+# Some checkpoints repeat the target's tables under the head's name.
+UNNEEDED = ("embed_tokens.weight", "shared_head.head.weight", "rotary_emb.inv_freq")
+
+
+@dataclass(frozen=True)
+class MtpConfig:
+    settings: Mapping[str, Any]  # of the model whose kind of layer the block is
+    dense: LlamaConfig | None  # the block, if it is Llama-style
+    captures: tuple[int]
+    draft_vocab_size: int
+
+
+@dataclass(frozen=True)
+class MtpCheckpoint:
+    """One head."""
+
+    config: MtpConfig
+    names: MtpNames
+    weights: Weights
+    embedding: Tensor
+    output: Tensor
+    vocabulary: NDArray[np.int64]
+
+    @property
+    def decoder(self) -> LlamaConfig:
+        assert self.config.dense
+        return self.config.dense
+
+    @property
+    def captured_width(self) -> int:
+        return self.output.shape[1]
+
+    def build(self, ops: Ops[Value]) -> Mtp[Value]:
+        model = Mtp.dense(self.decoder, ops, self.weights, self.names, self.output)
+        self.weights.refuse_unused(UNNEEDED)
+        return model
+
+
+def block_settings(values: Mapping[str, Any], name: str) -> dict[str, Any]:
+    config = Settings(values, f"{name}'s config.json")
+    nested = config.section("transformer_layer_config").values or config.section("text_config").values
+    return {key: value for key, value in (nested or values).items() if key != "architectures"}
+
+
+def read_mtp_config(values: Mapping[str, Any], name: str, target: Shape) -> MtpConfig:
+    config = Settings(values, f"{name}'s config.json")
+    settings = block_settings(values, name)
+    block = Settings(settings, config.source)
+    require_fit(name, block.count("hidden_size"), block.count("vocab_size"), target)
+    dense, trained_length = None, read_trained_length(config, name)
+    if is_llama_style(settings):
+        dense = read_decoder(settings | {"num_hidden_layers": 1}, name)
+        dense = replace(dense, windows=(trained_length or dense.context_length,))
+    size = config.count("draft_vocab_size", target.vocab_size, most=target.vocab_size)
+    return MtpConfig(settings, dense, (target.layers + 1,), size)
+
+
+def open_mtp(description: Description, config: MtpConfig, ends: Ends) -> list[MtpCheckpoint]:
+    name, tensors = description.name, list_tensors(description.source)
+    heads, declared = find_mtp([tensor.name for tensor in tensors]), declared_mtp_heads(description.config)
+    if len(heads) < max(declared, 1):
+        raise InputError(
+            f"{name} holds {len(heads)} of {declared or 1} MTP layers; download or export it again"
+        )
+    whole = ends.output.shape[0]
+    vocabulary = read_vocabulary(Weights(name, tensors), config.draft_vocab_size, whole)
+    output = ends.output if np.array_equal(vocabulary, np.arange(whole)) else ends.output.rows(vocabulary)
+    owned = [Weights(name, [tensor for tensor in tensors if head.owns(tensor.name)]) for head in heads]
+    return [
+        MtpCheckpoint(config, head, weights, ends.embedding, output, vocabulary)
+        for head, weights in zip(heads, owned, strict=True)
+    ]

@@ -1,0 +1,87 @@
+"""New MTP heads: their shape, first weights and files."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.mtp_layout import speculators_names
+from foredraft.checkpoints.weights import Weights
+from foredraft.export.layouts import Files, mtp_files
+from foredraft.models.head import HeadModel
+from foredraft.models.llama import Tables
+from foredraft.models.llama_config import LlamaConfig, read_llama_config
+from foredraft.models.mtp import Mtp
+from foredraft.models.ops import Ops
+from foredraft.training.shards import TRAINED_LENGTH
+from foredraft.training.start import (
+    OUTPUT,
+    STREAM_SIZE,
+    VOCABULARY,
+    Sample,
+    Start,
+    as_saved,
+    layer_settings,
+    least_squares,
+    random_layer,
+    rms,
+)
+
+
+class MtpDesign:
+    def __init__(self, target: LlamaConfig, heads: int) -> None:
+        self._settings = layer_settings(target) | {"model_type": "llama"}
+        self.decoder = read_llama_config(self._settings, "the new head")
+        self.captures: tuple[int, ...] = (target.layers + 1,)
+        self._names = [speculators_names(index) for index in range(heads)]
+        self.title = "An MTP draft head" if heads == 1 else f"{heads} chained MTP draft heads"
+        self.tag, self.reads = "mtp", "the model's last state"
+
+    def start(self, sample: Sample, tables: Tables, vocabulary: torch.Tensor) -> Start:
+        """Each head is the best linear guess at the target's next state.
+
+        Its output must come back in as a state, so its norms are all that can even out the dimensions.
+        """
+        states = functional.rms_norm(sample.captured, sample.captured.shape[1:])
+        embedding_scale, state_scale, final_scale = (
+            (x.square().mean(0) + 0.05).rsqrt() for x in (sample.embedded, states, sample.final)
+        )
+        inputs = torch.cat([sample.embedded * embedding_scale, states * state_scale], 1)
+        fit = least_squares(inputs, sample.final * final_scale)
+        size = rms(inputs @ fit.T)
+        norm = torch.from_numpy(tables.norm.read().astype(np.float32)) / final_scale * size
+        output = torch.from_numpy(tables.output.mapped()[vocabulary.numpy()].astype(np.float32))
+        start = {OUTPUT: output, VOCABULARY: vocabulary}
+        for names in self._names:
+            start |= random_layer(self.decoder, names.block)
+            for name in ("self_attn.o_proj", "mlp.down_proj"):
+                start[f"{names.block}.{name}.weight"] *= 0.1
+            own = {
+                names.embedding_norm: embedding_scale,
+                names.state_norm: state_scale,
+                names.projection: fit * STREAM_SIZE / size,
+                names.final_norm: norm,
+            }
+            start |= {f"{name}.weight": tensor.contiguous().clone() for name, tensor in own.items()}
+        return start
+
+    def build(self, ops: Ops[torch.Tensor], weights: Weights) -> Sequence[HeadModel[torch.Tensor]]:
+        return [
+            Mtp.dense(self.decoder, ops, weights, names, weights.tensors[OUTPUT]) for names in self._names
+        ]
+
+    def files(
+        self,
+        trained: Mapping[str, torch.Tensor],
+        temperature: float,
+        vocabulary: NDArray[np.int64],
+        target: Checkpoint,
+        tables: Tables,
+    ) -> Files:
+        norms = [f"{names.final_norm}.weight" for names in self._names]
+        tensors = {name: tensor for name, tensor in trained.items() if name != OUTPUT}
+        tensors |= {name: tensors[name] * temperature for name in norms}
+        return mtp_files(self._settings, len(norms), TRAINED_LENGTH, as_saved(tensors), vocabulary, target)
