@@ -118,6 +118,19 @@ def test_unrolling_packed_texts_is_drafting_each_alone(deep, tmp_path, shares):
     np.testing.assert_allclose(teacher, reference_logits(deep[1], texts[0].tokens)[1:9], atol=0.05)
 
 
+@pytest.mark.parametrize(("kind", "heads"), [("eagle3", 1), ("mtp", 1), ("mtp", 2)])
+def test_a_trained_head_drafts_on_both_back_ends_as_the_trainer_said(tiny, tmp_path, kind, heads):
+    data = tmp_path / "data.json"
+    data.write_text(json.dumps([f"Question {index % 4}" for index in range(40)]))
+    job = Job(str(tiny), tmp_path / "head", data, epochs=10, weights="bf16", threads=1, kind=kind, heads=heads)
+    promised = train(job, Silent())["curve"][-1]["acceptance_by_depth"]
+    assert promised[2] > 0.05
+    native = Engine.load(tiny, job.out, "native", "bf16", draft_weights="bf16")
+    held_out = DataFile(native, read_prompts(data), 0, Silent()).batch(0)
+    for engine in (native, Engine.load(tiny, job.out, "torch", "float32")):
+        assert engine_acceptance(engine, held_out) == pytest.approx(promised, abs=0.05)
+
+
 def test_conversations_are_read_as_they_are_and_prompts_are_answered(tiny, tmp_path):
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     records = [
