@@ -122,7 +122,9 @@ def test_unrolling_packed_texts_is_drafting_each_alone(deep, tmp_path, shares):
 def test_a_trained_head_drafts_on_both_back_ends_as_the_trainer_said(tiny, tmp_path, kind, heads):
     data = tmp_path / "data.json"
     data.write_text(json.dumps([f"Question {index % 4}" for index in range(40)]))
-    job = Job(str(tiny), tmp_path / "head", data, epochs=10, weights="bf16", threads=1, kind=kind, heads=heads)
+    job = Job(
+        str(tiny), tmp_path / "head", data, epochs=10, weights="bf16", threads=1, kind=kind, heads=heads
+    )
     promised = train(job, Silent())["curve"][-1]["acceptance_by_depth"]
     assert promised[2] > 0.05
     native = Engine.load(tiny, job.out, "native", "bf16", draft_weights="bf16")

@@ -1,0 +1,197 @@
+"""Vision-language models against transformers' own processor and `generate`."""
+
+import base64
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from architectures import DELTA, SLIDING, Informed, greedy
+from PIL import Image
+from support import PLAIN, byte_tokenizer, make_checkpoint, save_model, user
+from test_commands import run
+from test_torch_backend import DEVICES, TREE, ids, load
+
+from foredraft import Engine, InputError, Sampling
+
+SAMPLING = Sampling(0, max_tokens=14, ignore_eos=True)
+TEXT = {
+    "vocab_size": 264, "hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2, "head_dim": 12,
+    "num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 512, "eos_token_id": 2,
+}  # fmt: skip
+VISION = {
+    "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2,
+    "image_size": 32, "patch_size": 8,
+}  # fmt: skip
+MARKS = {"image_token": "<image>", "boi_token": "<open>", "eoi_token": "<close>", "video_token": "<video>"}
+IMAGE, OPEN, CLOSE, VIDEO = range(259, 263)
+
+
+def template(mark):
+    """Like LLaVA's, it takes a list of parts and nothing else."""
+    return (
+        "{% for m in messages %}<s>{% for part in m.content %}{% if part.type == 'image' %}" + mark
+        + "{% else %}{{ part.text }}{% endif %}{% endfor %}</s>{% endfor %}<s>"
+    )  # fmt: skip
+
+
+def llava(tokenizer):
+    config = transformers.LlavaConfig(
+        text_config=TEXT | {"model_type": "llama"}, vision_config=VISION, image_token_index=IMAGE
+    )
+    pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+    options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1, "patch_size": 8}
+    return config, transformers.LlavaProcessor(
+        pixels, tokenizer, chat_template=template("<image>"), **options
+    )
+
+
+def gemma3(tokenizer):
+    """An image's tokens see each other."""
+    tokens = {"image_token_index": IMAGE, "boi_token_index": OPEN, "eoi_token_index": CLOSE}
+    config = transformers.Gemma3Config(
+        text_config=TEXT | SLIDING,
+        vision_config=VISION,
+        mm_tokens_per_image=4,
+        tie_word_embeddings=False,
+        **tokens,
+    )
+    pixels = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    return config, transformers.Gemma3Processor(pixels, tokenizer, template("<open>"), image_seq_length=4)
+
+
+class WithoutVideo(transformers.Qwen3VLProcessor):
+    """Its video processor needs torchvision."""
+
+    def check_argument_for_proper_class(self, name, argument):
+        pass
+
+    def save_pretrained(self, folder):
+        (folder / "chat_template.jinja").write_text(self.chat_template)
+
+
+def qwen3_5(tokenizer):
+    """An image takes fewer positions than tokens, and the model is a hybrid."""
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 50.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+    }
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "patch_size": 8}
+    config = transformers.Qwen3_5Config(
+        text_config=TEXT | DELTA | {"rope_parameters": rope},
+        vision_config=vision | {"out_hidden_size": 72, "num_position_embeddings": 16},
+        image_token_id=IMAGE,
+        video_token_id=VIDEO,
+        vision_start_token_id=OPEN,
+        vision_end_token_id=CLOSE,
+    )
+    pixels = transformers.Qwen2VLImageProcessorPil(patch_size=8, min_pixels=256, max_pixels=9999)
+    return config, WithoutVideo(pixels, tokenizer, None, template("<open><image><close>"))
+
+
+def make(folder, family):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(list(MARKS.values()))
+    config, processor = family(
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizer, eos_token="</s>", extra_special_tokens=MARKS
+        )
+    )
+    torch.manual_seed(0)
+    model = save_model(transformers.AutoModelForImageTextToText, config, folder)
+    if family is gemma3:  # its token embeddings are scaled up, and would drown the image's
+        model.model.multi_modal_projector.mm_input_projection_weight.data *= 8
+        model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return model, processor
+
+
+def picture(seed):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (48, 64, 3), np.uint8))
+
+
+def asking(*images):
+    parts = [{"type": "image", "image": image} for image in images]
+    return user([{"type": "text", "text": "Look."}, *parts, {"type": "text", "text": "What is this?"}])
+
+
+def data_url(image, form="PNG"):
+    image.save(data := io.BytesIO(), form)
+    return f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", [llava, gemma3, qwen3_5])
+def test_greedy_ids_are_transformers(tmp_path, monkeypatch, family, device):
+    model, processor = make(tmp_path, family)
+    if family is qwen3_5:
+        monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", lambda *_, **__: processor)
+    chats = [asking(picture(0)), asking(picture(1)), asking(picture(1), picture(2)), asking()]
+    drafter, expected = Informed(), []
+    engine = load(tmp_path, drafter, device)
+    for chat in chats:
+        inputs = processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
+        (prompt,), _ = inputs.pop("input_ids").tolist(), inputs.pop("attention_mask")
+        assert engine.encode(chat) == prompt
+        expected.append(greedy(model, prompt, 14, **inputs))
+        drafter.replies.setdefault(tuple(prompt), expected[-1])
+    assert expected[0] != expected[1]  # the same tokens, so the prefix cache must tell the pixels apart
+    assert ids(engine.generate_batch(chats, SAMPLING, PLAIN)) == expected
+    for drafter.wrong_every in (10**9, 3, 1):
+        assert ids(engine.generate_batch(chats, SAMPLING, TREE)) == expected
+        alone = engine.generate(chats[2], SAMPLING, TREE)
+        assert alone.token_ids == expected[2] and bool(alone.stats.accepted) == (drafter.wrong_every > 1)
+    assert bool(alone.stats.cached_tokens) == engine.target.scores_trees
+    assert type(engine.target).__name__ != "OneAtATime"
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seeing")
+    make(folder, llava)
+    return folder
+
+
+def test_an_image_may_be_a_file_bytes_a_data_url_or_a_flag(seeing, tmp_path):
+    make_checkpoint(tmp_path / "draft")
+    engine, path = load(seeing, tmp_path / "draft"), tmp_path / "a.png"
+    picture(0).save(path)
+    question = {"type": "text", "text": "What?"}
+    parts = [
+        {"type": "image", "image": source} for source in (picture(0), path, str(path), path.read_bytes())
+    ]
+    parts.append({"type": "image_url", "image_url": {"url": data_url(picture(0))}})
+    replies = ids(engine.generate_batch([user([part, question]) for part in parts], SAMPLING, TREE))
+    assert replies == replies[:1] * len(parts)
+    done = run(
+        "generate", "What?", "--model", seeing, "--image", path, "--json", "--max-tokens", 14, "--ignore-eos"
+    )
+    assert json.loads(done.stdout)["token_ids"] == replies[0]
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        ({"type": "image_url", "image_url": {"url": "https://example.invalid/a.png"}}, "none is fetched"),
+        ({"type": "image_url", "image_url": {"url": __file__}}, "none is fetched"),
+        ({"type": "image_url", "image_url": "data:image/png;base64,A"}, "base64"),
+        ({"type": "image_url", "image_url": data_url(picture(0))[:402]}, "cannot read image 1"),
+        ({"type": "image_url", "image_url": data_url(picture(0), "TIFF")}, "none of PNG"),
+        ({"type": "image_url", "image_url": data_url(Image.new("1", (8000, 8000)))}, "pixels"),
+        ({"type": "image", "image": "missing.png"}, "missing.png"),
+        ({"type": "image"}, "needs a path"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_image_is_named(seeing, part, cause):
+    with pytest.raises(InputError, match=cause):
+        load(seeing).generate(user([part]))
+
+
+def test_a_text_model_refuses_images(tiny):
+    with pytest.raises(InputError, match="reads no images"):
+        Engine.load(tiny).generate(asking(picture(0)))
