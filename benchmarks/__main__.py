@@ -24,6 +24,11 @@ SECTIONS = {
     "q8": ("race", "measure_q8"),
     "recipes": ("recipes", "measure"),
     "heads": ("heads", "measure"),
+    "mtp": ("heads", "measure_mtp"),
+    "torch-float32": ("torch_backend", "measure_float32"),
+    "torch-bfloat16": ("torch_backend", "measure_bfloat16"),
+    "torch-rounding": ("torch_backend", "measure_rounding"),
+    "server": ("server", "measure"),
 }
 
 
@@ -40,15 +45,17 @@ def main(
         tuple[Path, Path] | None, typer.Option(help="1.7B and 135M, exported with int8 weights.")
     ] = None,
     head: Annotated[Path | None, typer.Option(help="For the heads section: one trained for 360M.")] = None,
+    mtp: Annotated[Path | None, typer.Option(help="For the mtp section: one trained for 135M.")] = None,
     peers_every: Annotated[int, typer.Option(help="Peers get every nth prompt; 0 for none.")] = 1,
 ) -> None:
     if unknown := set(sections or ()) - set(SECTIONS):
         raise typer.BadParameter(f"no section is called {unknown.pop()}")
     processor = open_processor(threads)
-    options = Options(prompts, processor.threads, openvino, head, peers_every)
+    options = Options(prompts, processor.threads, openvino, head, mtp, peers_every)
     setup = {"cpu": cpu_name(), "isa": processor.isa, "threads": processor.threads, "prompts": prompts.name}
     out.mkdir(parents=True, exist_ok=True)
-    for section in sections or [name for name in SECTIONS if head or name != "heads"]:
+    heads = {"heads": head, "mtp": mtp}
+    for section in sections or [name for name in SECTIONS if heads.get(name, True)]:
         path = out / f"{section}.json"
         if not path.exists():
             module, function = SECTIONS[section]

@@ -24,6 +24,7 @@ class Options:
     threads: int
     openvino: tuple[Path, Path] | None
     head: Path | None
+    mtp: Path | None
     peers_every: int
 
 

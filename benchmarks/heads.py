@@ -1,4 +1,4 @@
-"""A trained head for 360M: beside the other drafters, under hot acceptance, and on a long prompt."""
+"""Trained heads: beside the other drafters, under hot acceptance, and on a long prompt."""
 
 import warnings
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from foredraft import Engine, Reply, Sampling, Speculation
 
 GREEDY, SEEDED = Sampling(0, max_tokens=128), Sampling(0.8, seed=7, max_tokens=128)
 ALONE = Speculation(ngram=False)
+SIXTEEN_ROWS = Speculation("fixed", depth=3, width=5, max_rows=16, ngram=False)
 
 Ways = Mapping[str, tuple[Engine, Speculation]]
 
@@ -21,7 +22,7 @@ def measure(options: Options) -> Result:
     prompts = encoded(head, options.prompts)
     drafters = {
         "head": (head, ALONE),
-        "head, 16 rows": (head, Speculation("fixed", depth=3, width=5, max_rows=16, ngram=False)),
+        "head, 16 rows": (head, SIXTEEN_ROWS),
         "head, hot": (head, Speculation(ngram=False, acceptance="hot")),
         "head and n-grams": (head, AUTO),
         "135M": (small, ALONE),
@@ -38,6 +39,14 @@ def measure(options: Options) -> Result:
             head, only_head, [long_prompt], Sampling(0, max_tokens=128, ignore_eos=True), 4
         ),
     }
+
+
+def measure_mtp(options: Options) -> Result:
+    if options.mtp is None:
+        raise SystemExit(f"the mtp section needs --mtp, an MTP head trained for {SMALL}")
+    engine = Engine.load(SMALL, options.mtp, threads=options.threads)
+    ways = {"head": (engine, ALONE), "head, 16 rows": (engine, SIXTEEN_ROWS), "head and n-grams": (engine, AUTO)}
+    return _versus_plain(engine, ways, encoded(engine, options.prompts), GREEDY, 1)
 
 
 def _versus_plain(

@@ -32,7 +32,7 @@ def our_logits(model, head):
         tokens = TOKENS[sequence.length :][:count]
         scores = native.extend([Rows(sequence, tokens, range(-1, count - 1), [count - 1], states)])
         logits.append(scores.logits(0)[native.vocabulary])
-        states = list(native.next_states())
+        states = list(native.next_states()[-1:])
         native.keep(sequence, range(count))
     return np.stack(logits)
 

@@ -39,7 +39,7 @@ class ToyTarget:
         self.scores_trees, self.context_length = scores_trees, 2000
         self.live = []
 
-    def open(self, tokens):
+    def open(self, tokens, origin=0):
         self.live.append(ToySequence())
         return self.live[-1]
 
