@@ -57,7 +57,7 @@ def test_options(kind, name, value):
         ((user([{"type": "image_url"}]),), "content"),
         (("a", Sampling(logit_bias={259: 1})), "logit_bias"),
         (("a", Sampling(stop_token_ids=[259])), "stop_token_ids"),
-        (("a", Sampling(regex="a")), "regex"),
+        (("a", Sampling(regex="(")), "regex"),
         (("a", Speculation()), "Sampling, then"),
         (("a", None, Speculation(acceptance="hot")), "hot"),
         (("a", None, Speculation(prediction="\ud800")), "Unicode"),

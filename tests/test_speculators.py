@@ -1,12 +1,15 @@
-"""Heads against the speculators package's EAGLE-3 model. scripts/test-speculators runs this."""
+"""Heads against the speculators package's models. scripts/test-speculators runs this."""
 
 import json
 
 import numpy as np
 import pytest
+import reference_heads
 import torch
+from architectures import make_family
 from heads import DIALECTS, TARGET_WIDTH, random_tensors, save_head
 from safetensors.torch import load_file
+from support import make_checkpoint
 
 from foredraft import Engine
 from foredraft.decoding.protocols import Rows
@@ -109,3 +112,55 @@ def test_speculators_loads_a_trained_head_and_an_exported_one(deep, tmp_path):
     )
     for head in (tmp_path / "trained", tmp_path / "exported"):
         np.testing.assert_allclose(our_logits(deep[0], head), their_logits(head), atol=0.05)
+
+
+# test_other_heads.py holds the engine to reference_heads.py. These hold that to speculators.
+
+
+def about(algorithm, steps):
+    return {
+        "algorithm": algorithm,
+        "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": steps}],
+        "default_proposal_method": "greedy",
+        "verifier": {"name_or_path": None, "architectures": []},
+    }
+
+
+def with_targets_tables(model, tensors, target):
+    tables = {"embed_tokens.weight": target.model.embed_tokens.weight, "lm_head.weight": target.lm_head.weight}
+    report = model.load_state_dict(tensors | tables, strict=False)
+    assert not report.unexpected_keys and all("verifier" in key for key in report.missing_keys)
+    return model.eval()
+
+
+@torch.no_grad()
+@torch.compiler.set_stance("force_eager")
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text", "qwen3_next"])
+def test_the_qwen_mtp_reference_is_speculators(tmp_path, family):
+    from speculators.convert.mtp.converter import MTPConverter
+    from speculators.models.mtp import MTPDraftModel, MTPSpeculatorConfig
+
+    target = (make_checkpoint if family == "qwen3" else make_family)(tmp_path, family)
+    head, texts = reference_heads.QwenMtp(target), torch.tensor([TOKENS])
+    config = MTPSpeculatorConfig(transformer_layer_config=target.config, speculators_config=about("mtp", 1))
+    tensors = MTPConverter._fuse_moe_experts({MTPConverter._remap_key(k): t for k, t in head.tensors().items()})
+    layers = head.read(texts)
+    (theirs,), *_ = with_targets_tables(MTPDraftModel(config), tensors, target)(texts, layers[-1])
+    ours = torch.cat([head(texts, layers, root, 1)[0] for root in range(1, len(TOKENS) - 1)])
+    np.testing.assert_allclose(ours, theirs[0], atol=1e-3)
+
+
+@torch.no_grad()
+@torch.compiler.set_stance("force_eager")
+def test_the_dflash_reference_is_speculators(tmp_path):
+    from speculators.models.dflash import DFlashDraftModel, DFlashSpeculatorConfig
+
+    target = make_checkpoint(tmp_path, "qwen3", num_hidden_layers=3)
+    head, texts, root = reference_heads.DFlash(target), torch.tensor([TOKENS]), 7
+    config = DFlashSpeculatorConfig(**head.config("speculators"), speculators_config=about("dflash", 3))
+    config.transformer_layer_config._attn_implementation = "eager"
+    model, layers = with_targets_tables(DFlashDraftModel(config), head.state_dict(), target), head.read(texts)
+    captured = torch.cat([layers[index] for index in head.INPUTS_OF], -1)
+    anchors = (torch.arange(len(TOKENS)) == root)[None].long()
+    theirs = model._backbone_forward(captured, texts, anchors, layers[-1], 0 * texts, max_anchors=1)[1]
+    np.testing.assert_allclose(head(texts, layers, root, 3)[:, 0], theirs[0, 1:], atol=1e-3)

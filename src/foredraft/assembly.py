@@ -111,7 +111,7 @@ def _why_torch(main: Checkpoint, draft: Draft | None, wishes: Wishes) -> str | N
     if asks_native or not may_have_gpu():
         return None
     if not has_modules(*_TORCH_MODULES):
-        wishes.progress('To use the GPU, run `pip install ".[torch]"` in foredraft\'s folder')
+        wishes.progress('To use the GPU, run `pip install "foredraft[torch]"`')
         return None
     from foredraft.backends.torch.ops import best_device
 

@@ -1,8 +1,8 @@
 """The public face: loads the parts, and drives the decode loop for callers."""
 
-import threading
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,12 +14,17 @@ from foredraft.checkpoints.tokenizer import Tokenizer, require_unicode
 from foredraft.decoding.core import Core
 from foredraft.decoding.costs import PassCosts
 from foredraft.decoding.options import Sampling, Speculation, token_ids
-from foredraft.decoding.protocols import Drafter, Images
+from foredraft.decoding.protocols import Drafter, Grammar, Images
 from foredraft.decoding.reply import Chunk, Reply
 from foredraft.decoding.request import Request
+from foredraft.decoding.shared_core import SharedCore
+from foredraft.drafters.grammar import GrammarDrafter
 from foredraft.drafters.ngram import NgramDrafter
 from foredraft.drafters.prediction import PredictionDrafter
 from foredraft.errors import InputError, require_extra
+
+if TYPE_CHECKING:
+    from foredraft.checkpoints.grammar import Vocabulary
 
 Prompt = str | Sequence[int] | Sequence[Message]
 
@@ -30,19 +35,18 @@ class Engine:
     """Make one with `Engine.load`. Threads may share it; their requests are batched together."""
 
     def __init__(self, parts: Parts) -> None:
-        checkpoint = parts.checkpoint
+        self.checkpoint = checkpoint = parts.checkpoint
         self.setup, self.target, self._image_reader = parts.setup, parts.target, parts.image_reader
         self.tokenizer: Tokenizer = checkpoint.tokenizer
         self.end_tokens: Collection[int] = checkpoint.end_tokens
         self.generation_config: Mapping[str, Any] = checkpoint.generation_config
-        self.drafters: list[Drafter] = [PredictionDrafter(self.tokenizer.encode), NgramDrafter()]
+        self.drafters: list[Drafter] = [PredictionDrafter(self.tokenizer.encode), GrammarDrafter(), NgramDrafter()]
         for drafter in parts.drafters:
             if drafter.name in (other.name for other in self.drafters):
                 raise InputError(f"the drafter's name {drafter.name!r} is taken; choose another")
             self.drafters.append(drafter)
         self.core = Core(self.target, self.drafters, PassCosts.measure(self.target), MAX_BATCH)
-        self._lock, self._turnstile = threading.Lock(), threading.Lock()
-        self._stepping_thread: int | None = None
+        self.shared = SharedCore(self.core, survives_fork=self.setup.backend == "native")
 
     @classmethod
     def load(
@@ -91,10 +95,10 @@ class Engine:
         prompts = list(prompts)
         options = zip(_one_each(sampling, len(prompts)), _one_each(speculation, len(prompts)), strict=True)
         requests = [
-            self._request(prompt, *pair, chat_template_kwargs)
-            for prompt, pair in zip(prompts, options, strict=True)
+            self.requests(prompt, [own_sampling], own_speculation, chat_template_kwargs)[0]
+            for prompt, (own_sampling, own_speculation) in zip(prompts, options, strict=True)
         ]
-        replies = {request: chunk.reply for request, chunk in self._run(requests) if chunk.reply}
+        replies = {request: chunk.reply for request, chunk in self.shared.run(requests) if chunk.reply}
         return [replies[request] for request in requests]
 
     def stream(
@@ -106,17 +110,57 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Chunk, None, None]:
         """The first token, then a chunk for each round. Closing or dropping the stream cancels it."""
-        request = self._request(prompt, sampling, speculation, chat_template_kwargs)
-        return (chunk for _, chunk in self._run([request]))
+        requests = self.requests(prompt, [sampling], speculation, chat_template_kwargs)
+        return (chunk for _, chunk in self.shared.run(requests))
 
     def clear_cache(self) -> None:
         """Forgets the prefixes of finished requests."""
-        self._refuse_reentry()
-        with self._lock:
-            self.core.scheduler.sweep()
+        with self.shared.between_steps():
             self.target.clear_cache()
             for drafter in self.drafters:
                 drafter.clear_cache()
+
+    def requests(
+        self,
+        prompt: Prompt,
+        samplings: Sequence[Sampling | None],
+        speculation: Speculation | None,
+        chat_template_kwargs: Mapping[str, Any] | None,
+    ) -> list[Request]:
+        """A checked request for each sampling, for callers that drive `shared` themselves."""
+        ids, images = self._read(prompt, chat_template_kwargs)
+        speculation = speculation or Speculation()
+        if not isinstance(speculation, Speculation) or not all(
+            isinstance(sampling, Sampling | None) for sampling in samplings
+        ):
+            raise InputError("a prompt's options are a Sampling, then a Speculation")
+        require_unicode(speculation.prediction or "")
+        # A reply to messages starts afresh; any other continues the prompt's text, leading space and all.
+        is_chat = bool(ids) and isinstance(prompt[0], Mapping)
+        return [
+            Request(
+                ids,
+                sampling or Sampling(),
+                speculation,
+                target=self.target,
+                drafters=self.drafters,
+                end_tokens=self.end_tokens,
+                detokenizer=IncrementalDetokenizer(self.tokenizer, () if is_chat else ids),
+                images=images,
+                grammar=self._grammar(sampling) if sampling and sampling.constrained else None,
+            )
+            for sampling in samplings
+        ]
+
+    @cached_property
+    def vocabulary(self) -> "Vocabulary":
+        require_extra("serve", "structured output", "llguidance")
+        from foredraft.checkpoints.grammar import Vocabulary
+
+        return Vocabulary(self.tokenizer, self.target.vocab_size)
+
+    def _grammar(self, sampling: Sampling) -> Grammar:
+        return self.vocabulary.matcher(sampling.json_schema, sampling.regex, sampling.grammar)
 
     def _read(self, prompt: Prompt, arguments: Mapping[str, Any] | None) -> tuple[list[int], Images | None]:
         if isinstance(prompt, str):
@@ -135,71 +179,6 @@ class Engine:
         require_extra("torch", "reading images", "PIL")
         require_unicode(text := self.tokenizer.render_chat(items, arguments or {}))
         return self._image_reader.read(text, open_images(parts))
-
-    def _request(
-        self,
-        prompt: Prompt,
-        sampling: Sampling | None,
-        speculation: Speculation | None,
-        chat_template_kwargs: Mapping[str, Any] | None,
-    ) -> Request:
-        ids, images = self._read(prompt, chat_template_kwargs)
-        speculation = speculation or Speculation()
-        # A reply to messages starts afresh; any other continues the prompt's text, leading space and all.
-        is_chat = bool(ids) and isinstance(prompt[0], Mapping)
-        request = Request(
-            ids,
-            sampling or Sampling(),
-            speculation,
-            target=self.target,
-            drafters=self.drafters,
-            end_tokens=self.end_tokens,
-            detokenizer=IncrementalDetokenizer(self.tokenizer, () if is_chat else ids),
-            images=images,
-        )
-        require_unicode(speculation.prediction or "")
-        return request
-
-    def _run(self, requests: Sequence[Request]) -> Generator[tuple[Request, Chunk], None, None]:
-        unfinished = list(requests)
-        try:
-            for request in requests:
-                self.core.add(request)
-            while unfinished:
-                self._step_for(unfinished)
-                for request in [request for request in unfinished if request.outbox or request.error]:
-                    while request.outbox:
-                        chunk = request.outbox.popleft()
-                        if chunk.reply:
-                            unfinished.remove(request)
-                        yield request, chunk
-                    if request.error and request in unfinished:
-                        raise request.error
-        finally:
-            for request in unfinished:
-                self.core.cancel(request)
-            # Never wait here: the garbage collector may close a stream in the middle of a step.
-            if unfinished and self._lock.acquire(blocking=False):
-                try:
-                    self.core.scheduler.sweep()
-                finally:
-                    self._lock.release()
-
-    def _step_for(self, requests: Sequence[Request]) -> None:
-        self._refuse_reentry()
-        with self._turnstile, self._lock:  # a thread that is already waiting goes first
-            pass
-        with self._lock:
-            if not any(request.outbox or request.error for request in requests):
-                try:
-                    self._stepping_thread = threading.get_ident()
-                    self.core.step()
-                finally:
-                    self._stepping_thread = None
-
-    def _refuse_reentry(self) -> None:
-        if self._lock.locked() and self._stepping_thread == threading.get_ident():
-            raise InputError("a stop_check or a drafter may not call the engine that is running it")
 
 
 def _one_each(options: Any, count: int) -> Sequence[Any]:

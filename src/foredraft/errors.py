@@ -13,5 +13,5 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Checks for an optional dependency before the work that needs it begins."""
     if missing := [module for module in modules if not has_modules(module)]:
         raise InputError(
-            f'{purpose} needs {" and ".join(missing)}; run `pip install ".[{extra}]"` in foredraft\'s folder'
+            f'{purpose} needs {" and ".join(missing)}; run `pip install "foredraft[{extra}]"`'
         )

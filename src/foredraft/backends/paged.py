@@ -51,6 +51,9 @@ class Paged:
     def clear_cache(self) -> None:
         self.page_table.forget()
 
+    def page_counts(self) -> dict[str, int]:
+        return self.page_table.counts()
+
 
 def append_rows(batch: Sequence[Rows[PagedSequence]]) -> tuple[list[int], list[int]]:
     """Makes the rows pending. Returns their tokens end to end, and where the wanted ones are."""

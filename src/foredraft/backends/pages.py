@@ -100,6 +100,11 @@ class PageTable:
     def forget(self) -> None:
         self.retired, self._free = [], []
 
+    def counts(self) -> dict[str, int]:
+        in_use = _pages_of(self.live)
+        cached = _pages_of(self.retired) - in_use
+        return {"in_use": len(in_use), "cached": len(cached), "free": self.pages - len(in_use | cached)}
+
     def _pages_for(self, slots: int) -> int:
         return -(-slots // self._page_slots)
 

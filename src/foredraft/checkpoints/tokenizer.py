@@ -27,6 +27,7 @@ class Tokenizer:
         self._special_tokens = _special_tokens(read_object_if_present(folder / "special_tokens_map.json"))
         self._special_tokens |= _special_tokens(config)
         source = find_template(folder, config)
+        self.template_source = source or ""
         self._template = ChatTemplate(source, self._special_tokens) if source else None
 
     @property
@@ -36,7 +37,17 @@ class Tokenizer:
     @property
     def end_token(self) -> int | None:
         name = self._special_tokens.get("eos_token")
-        return self._tokenizer.token_to_id(name) if name else None
+        return self.id_of(name) if name else None
+
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
+
+    def as_json_with(self, special_token: str) -> tuple[str, int]:
+        """A `tokenizer.json` that has one more token, and that token's id."""
+        copy = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        copy.add_special_tokens([special_token])
+        return copy.to_str(), copy.token_to_id(special_token)
 
     def encode(self, text: str) -> list[int]:
         """The ids of this text and nothing else."""

@@ -32,19 +32,32 @@ class Core:
         request.cancelled = True
 
     def step(self) -> None:
-        """One target pass. Chunks go to the requests' outboxes."""
+        """One target pass. Chunks go to the requests' outboxes, and failures to their `error`."""
         involved: list[Request] = []
         try:
             decoding, reading = self.scheduler.schedule()
             involved = [*decoding, *reading]
             self._round(decoding, reading)
         except BaseException as error:
+            if involved and isinstance(error, Exception):
+                self._blame(involved, error)
+                return
             # Any of them may be half way through a commit, or through being scheduled.
             for request in involved or self.scheduler.running:
                 request.error = RuntimeError(f"the pass that this request shared was stopped by {error!r}")
             raise
         finally:
             self.scheduler.sweep()
+
+    def _blame(self, involved: Sequence[Request], error: Exception) -> None:
+        """Only a request that fails alone has failed. The others start again from their tokens."""
+        for request in reversed(involved):
+            request.publish()
+            if len(involved) == 1:
+                request.error = error
+            elif not request.over:
+                request.suspect = True
+                self.scheduler.evict(request)
 
     def _round(self, decoding: list[Request], reading: dict[Request, Sequence[int]]) -> None:
         if not decoding and not reading:
@@ -87,9 +100,8 @@ class Core:
                 tree, path, draft=drafted - start, verify=verified - drafted, sample=walked - verified
             )
             tree.request.publish()
-        for request, rows in zip(reading, batch[len(trees) :], strict=True):
-            if rows.wanted and not request.error:
-                request.publish()
+        for request in reading:
+            request.publish()
 
     def _verify(self, tree: Tree, scores: Scores, hot_scores: Scores, first_row: int) -> list[Node]:
         request = tree.request

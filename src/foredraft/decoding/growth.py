@@ -48,7 +48,7 @@ class Grower:
         self._rounds_unasked[drafter.name] = 0
         places = [(tree, node) for tree, nodes in frontier for node in nodes]
         for (tree, node), guess in zip(places, drafter.propose(frontier), strict=True):
-            node.guesses[drafter.name] = guess = guess and self._usable(guess, tree.request)
+            node.guesses[drafter.name] = guess = guess and self._usable(guess, tree.request, node)
             if guess:
                 self._graft(tree, node, guess, drafter.name)
         for tree, _ in frontier:
@@ -63,12 +63,14 @@ class Grower:
     def _chances_for(self, request: Request) -> Chances:
         return self._chances[request.sampling.temperature == 0, request.speculation.acceptance]
 
-    def _usable(self, guess: Guess, request: Request) -> Guess | None:
+    def _usable(self, guess: Guess, request: Request, node: Node) -> Guess | None:
         """Drops what no target could accept. Rejection sampling takes one token."""
+        allowed = request.sampler.allowed(node.path()) if request.sampling.constrained else None
         offers = [
             (int(token), min(float(probability), 1.0))
             for token, probability in zip(guess.tokens, guess.probabilities, strict=True)
             if isinstance(token, int | Integral) and 0 <= token < self._vocab_size and probability > 0
+            if allowed is None or allowed[token]
         ][: 1 if request.speculation.acceptance == "rejection" else None]
         if not offers:
             return None

@@ -37,6 +37,11 @@ class Sampling:
     json_schema: Mapping[str, Any] | str | None = None
     regex: str | None = None
     stop_check: Callable[[list[int]], bool] | None = None
+    grammar: str | None = None
+
+    @property
+    def constrained(self) -> bool:
+        return (self.json_schema, self.regex, self.grammar) != (None, None, None)
 
     def __post_init__(self) -> None:
         _number(self, "temperature", 0, _LARGE)
@@ -53,6 +58,12 @@ class Sampling:
         _whole(self, "logprobs", 0, optional=True)
         if self.stop_check is not None and not callable(self.stop_check):
             raise InputError("stop_check must be a function of the token ids so far")
+        if not isinstance(self.json_schema, Mapping | str | None):
+            raise InputError("json_schema must be a mapping, or its JSON")
+        if not isinstance(self.regex, str | None) or not isinstance(self.grammar, str | None):
+            raise InputError("a regex or a grammar must be a string")
+        if [self.json_schema, self.regex, self.grammar].count(None) < 2:
+            raise InputError("give only one of json_schema, regex and grammar")
 
         stop = _several(self.stop)
         if not all(isinstance(text, str) and text for text in stop):

@@ -1,6 +1,6 @@
 """What the decode loop needs of models, drafters and tokenizers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, runtime_checkable
 
@@ -100,6 +100,9 @@ class Target(Model[Handle], Protocol[Handle]):
     def captured(self, sequence: Handle, start: int, stop: int) -> Any:
         """The hidden states that its head reads, at these committed positions."""
 
+    def page_counts(self) -> Mapping[str, int]:
+        """The KV cache's pages that are "in_use", "cached" for their prefixes, and "free"."""
+
     def hot_scores(self) -> Scores:
         """The last pass's scores, over `hot_vocabulary` alone."""
 
@@ -188,6 +191,19 @@ class Drafter(Protocol):
 class ImageReader(Protocol):
     def read(self, text: str, images: Sequence[Any]) -> tuple[list[int], Images]:
         """The ids of a rendered chat, with each image's mark replaced by its tokens."""
+
+
+class Grammar(Protocol):
+    """One reply's place in the grammar that it must follow."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether no more text may come."""
+
+    def advance(self, token: int) -> None: ...
+
+    def allowed(self, ends: Collection[int], ahead: Sequence[int] = ()) -> NDArray[np.bool_]:
+        """The tokens that may come after the drafts `ahead`, with `ends` if the reply may end there."""
 
 
 class Detokenizer(Protocol):

@@ -105,6 +105,7 @@ class Chunk:
     logprobs: list[TokenLogprobs] | None
     drafted_by: list[str | None]
     reply: Reply | None
+    drafted: int = 0  # how many drafts the round verified
 
     @property
     def text(self) -> str:

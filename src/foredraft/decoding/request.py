@@ -12,7 +12,7 @@ import numpy as np
 from foredraft.decoding.draft_sampler import DraftSampler
 from foredraft.decoding.options import Sampling, Speculation, token_ids
 from foredraft.decoding.policies import DepthPolicy
-from foredraft.decoding.protocols import Detokenizer, Drafter, Images, Scores, Target
+from foredraft.decoding.protocols import Detokenizer, Drafter, Grammar, Images, Scores, Target
 from foredraft.decoding.reply import Chunk, FinishReason, Reply, Stats, TokenLogprobs
 from foredraft.decoding.sampler import Sampler
 from foredraft.decoding.stops import StopStrings
@@ -31,6 +31,7 @@ class Request:
         end_tokens: Collection[int],
         detokenizer: Detokenizer,
         images: Images | None = None,
+        grammar: Grammar | None = None,
     ) -> None:
         _check(prompt, sampling, speculation, target)
         self.tokens = token_ids("the prompt", prompt, target.vocab_size)  # and then the output
@@ -48,7 +49,7 @@ class Request:
         )
 
         seed = secrets.randbits(53) if sampling.seed is None else sampling.seed  # JSON keeps 53 bits
-        self.sampler = Sampler(sampling, seed, self.tokens, self.end_tokens, target.vocab_size)
+        self.sampler = Sampler(sampling, seed, self.tokens, self.end_tokens, target.vocab_size, grammar)
         self.draft_sampler = DraftSampler(self.sampler, speculation, target.vocab_size)
         self.verdicts = np.random.default_rng([seed % 2**64, 1])  # rejection sampling's own stream
 
@@ -57,12 +58,13 @@ class Request:
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
         self.cancelled = False
+        self.suspect = False  # it was in a pass that failed, so it runs alone until its next token
         self._detokenizer = detokenizer
         self._stops = StopStrings(sampling.stop)
         self._pieces: list[str] = []
         self._drafted_by: list[str | None] = []
         self._logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
-        self._published = 0
+        self._published = self._published_drafts = 0
         self.started = time.perf_counter()
 
     @property
@@ -89,7 +91,8 @@ class Request:
         ends = token in self.end_tokens
         piece = "" if ends else self._stops.push(self._detokenizer.push(token))
         stop_check = self.sampling.stop_check
-        if ends or self._stops.found or (stop_check is not None and stop_check(self.output)):
+        stops = ends or self._stops.found or self.sampler.exhausted
+        if stops or (stop_check is not None and stop_check(self.output)):
             self.finish_reason = "stop"
         elif self.tokens_left == 0:
             self.finish_reason = "length"
@@ -98,8 +101,10 @@ class Request:
         self._pieces.append(piece)
 
     def publish(self) -> None:
-        """Puts the tokens committed since the last call in the outbox."""
+        """Puts the tokens committed since the last call in the outbox, if there are any."""
         stats, fresh = self.stats, slice(self._published, None)
+        if self._published == stats.output_tokens or self.error:
+            return
         elapsed = time.perf_counter() - self.started
         if not self._published:
             stats.first_token_seconds = elapsed
@@ -118,13 +123,14 @@ class Request:
             )
         tokens = self.tokens[stats.prompt_tokens + self._published :]
         logprobs = None if self._logprobs is None else self._logprobs[fresh]
-        self._published = stats.output_tokens
-        self.outbox.append(Chunk(tokens, self._pieces[fresh], logprobs, self._drafted_by[fresh], reply))
+        drafted = stats.drafted - self._published_drafts
+        self._published, self._published_drafts, self.suspect = stats.output_tokens, stats.drafted, False
+        self.outbox.append(
+            Chunk(tokens, self._pieces[fresh], logprobs, self._drafted_by[fresh], reply, drafted)
+        )
 
 
 def _check(prompt: Sequence[int], sampling: Sampling, speculation: Speculation, target: Target[Any]) -> None:
-    if not isinstance(sampling, Sampling) or not isinstance(speculation, Speculation):
-        raise InputError("a prompt's options are a Sampling, then a Speculation")
     if len(prompt) == 0:
         raise InputError("the prompt is empty; give some text, messages or token ids")
     if len(prompt) >= target.context_length:
@@ -134,8 +140,6 @@ def _check(prompt: Sequence[int], sampling: Sampling, speculation: Speculation, 
         )
     token_ids("stop_token_ids", sampling.stop_token_ids, target.vocab_size)
     token_ids("logit_bias", sampling.logit_bias, target.vocab_size)
-    if sampling.json_schema is not None or sampling.regex is not None:
-        raise InputError("json_schema and regex are not implemented; leave them unset")
     if speculation.acceptance == "hot":
         if target.hot_vocabulary is None or sampling.temperature:
             raise InputError('acceptance="hot" needs a draft head and temperature 0; use "exact"')

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from foredraft.decoding.noise import NOISE_SPAN, gumbel
 from foredraft.decoding.options import Sampling
-from foredraft.decoding.protocols import Scores
+from foredraft.decoding.protocols import Grammar, Scores
 from foredraft.decoding.reply import TokenLogprobs
 from foredraft.errors import InputError
 
@@ -24,11 +24,12 @@ class Sampler:
         prompt: Sequence[int],
         end_tokens: Collection[int],
         vocab_size: int,
+        grammar: Grammar | None = None,
     ) -> None:
         self.options = options
         self.seed = seed
         self.position = 0  # of the next token, in the output
-        self._end_tokens = list(end_tokens)
+        self._end_tokens, self._grammar = list(end_tokens), grammar
         self._reshapes = bool(
             options.logit_bias
             or options.presence_penalty
@@ -45,12 +46,24 @@ class Sampler:
     @property
     def adjusts(self) -> bool:
         """Whether `adjust` can change the next token's logits."""
-        return self._reshapes or self.position < self.options.min_tokens
+        return self._reshapes or self.position < self.options.min_tokens or self._grammar is not None
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether the grammar lets no more text come."""
+        return self._grammar is not None and self._grammar.complete
+
+    def allowed(self, ahead: Sequence[int] = ()) -> NDArray[np.bool_] | None:
+        """The tokens that the grammar, if there is one, lets follow these drafts."""
+        return self._grammar.allowed(self._end_tokens, ahead) if self._grammar else None
 
     def advance(self, token: int) -> None:
         self.position += 1
         if self._reshapes:
             self._counts[token] += 1
+        if self._grammar and token not in self._end_tokens:
+            self._grammar.advance(token)
+            self.allowed()  # if it fails, it fails here, and not while several requests are being drafted for
 
     def choose(self, scores: Scores, row: int) -> int:
         if self.options.temperature == 0 and not self.adjusts:
@@ -82,7 +95,7 @@ class Sampler:
         )
 
     def adjust(self, logits: Logits, ids: Ids | None = None, ahead: Sequence[int] = ()) -> Logits:
-        """Applies bias, penalties and `min_tokens` to a whole row, or to the logits of `ids`.
+        """Applies bias, penalties, `min_tokens` and the grammar to a whole row, or to the logits of `ids`.
 
         With `ids`, `ahead` are tokens to count as if they had been committed.
         """
@@ -101,6 +114,8 @@ class Sampler:
             )
         if self.position + len(ahead) < options.min_tokens:
             logits[self._end_tokens if ids is None else np.isin(ids, self._end_tokens)] = -np.inf
+        if (allowed := self.allowed(ahead)) is not None:
+            logits = np.where(allowed if ids is None else allowed[ids], logits, np.float32(-np.inf))
         return logits
 
     def _survivors(self, scores: Scores, row: int) -> tuple[Ids, Reals]:
@@ -147,6 +162,6 @@ def _largest(places: Ids, scaled: Reals, count: int) -> tuple[Ids, Reals]:
 
 def _require_usable(best: np.float32) -> None:
     if best == -np.inf:
-        raise InputError("logit_bias and min_tokens forbid every token; allow at least one")
+        raise InputError("logit_bias, min_tokens and the grammar forbid every token; allow at least one")
     if not np.isfinite(best):
         raise InputError("the model's logits are not finite; the checkpoint is damaged")

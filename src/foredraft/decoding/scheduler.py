@@ -27,7 +27,7 @@ class Scheduler:
         queue = deque(request for request in self.running if not _unread(request))
         for request in queue:
             while request in self.running and not self._reserve(request):
-                self._evict(next(filter(_unread, self.running), None) or next(reversed(self.running)))
+                self.evict(next(filter(_unread, self.running), None) or next(reversed(self.running)))
 
         decoding: list[Request] = []
         reading: dict[Request, Sequence[int]] = {}
@@ -46,14 +46,17 @@ class Scheduler:
                 end = request.images.length if request.images and not read else min(end, read + budget)
                 reading[request] = request.tokens[read:end]
                 budget = max(budget - len(reading[request]), 0)
+        if alone := next((request for request in (*decoding, *reading) if request.suspect), None):
+            return ([], {alone: reading[alone]}) if alone in reading else ([alone], {})
         return decoding, reading
 
     def sweep(self) -> None:
         """Frees what finished, failed and cancelled requests hold."""
         for request in [request for request in self.running if request.over]:
             self._release(request)
-        while self.waiting and self.waiting[0].over:
-            self.waiting.popleft()
+        for request in tuple(self.waiting):  # a copy, because other threads add to it
+            if request.over:
+                self.waiting.remove(request)
 
     def _admit(self, queue: deque[Request]) -> bool:
         request = next(
@@ -82,10 +85,10 @@ class Scheduler:
     def _evict_unread(self) -> bool:
         victim = next(filter(_unread, self.running), None)
         if victim:
-            self._evict(victim)
+            self.evict(victim)
         return victim is not None
 
-    def _evict(self, request: Request) -> None:
+    def evict(self, request: Request) -> None:
         self.waiting.appendleft(request)
         self._release(request)
 

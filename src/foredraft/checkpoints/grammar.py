@@ -1,0 +1,177 @@
+"""Which tokens keep a reply within a JSON schema, a regular expression or a Lark grammar, by llguidance."""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.checkpoints.tokenizer import Tokenizer, require_unicode
+from foredraft.errors import InputError
+from foredraft.json_text import parse_object
+
+MAX_GRAMMAR_CHARACTERS = 200_000
+MAX_SCHEMA_NESTING = 32
+# Time and memory can grow as the squares of these two.
+MAX_PATTERN_CHARACTERS = 10_000
+MAX_PROPERTIES = 1000
+
+# With one way to write it, punctuation is forced, and a model cannot lose itself in white space.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_STACK_BYTES = 256 << 20  # taken only as it is used
+_stack_setting = threading.Lock()
+
+Mask = NDArray[np.bool_]
+
+
+def json_rule(schema: Mapping[str, Any] | str, lenient: bool = False) -> str:
+    """The right side of a Lark rule. Unless `lenient`, a keyword that cannot be enforced is an error."""
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(dict(schema))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"the JSON schema is not JSON: {error}") from None
+    _check_size("a JSON schema", len(text), MAX_GRAMMAR_CHARACTERS)
+    parsed = parse_object(text, "the JSON schema", MAX_SCHEMA_NESTING)
+    _check_cost(parsed)
+    return f"%json {json.dumps(parsed | {'x-guidance': _LAYOUT | {'lenient': lenient}})}"
+
+
+class Vocabulary:
+    """The bytes of every token, indexed for matching."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self.size = size
+        # llguidance needs an end token. It gets one of its own, since each request has its own list.
+        described, end = tokenizer.as_json_with("<|end of grammar|>")
+        try:
+            self.tokens = llguidance.LLTokenizer(described, max(size, end + 1), eos_token=end)
+        except ValueError as error:
+            raise InputError(f"llguidance cannot read this model's tokenizer: {error}") from None
+
+    def bytes_of(self, token: int) -> bytes:
+        return self.tokens.decode_bytes([token])
+
+    def is_special(self, token: int) -> bool:
+        """Whether a grammar must name it by its id. Text never matches such a token."""
+        return self.tokens.is_special_token(token)
+
+    def matcher(self, schema: Mapping[str, Any] | str | None, regex: str | None, lark: str | None) -> "Matcher":
+        if schema is not None:
+            name, lark = "the JSON schema", f"start: {json_rule(schema)}"
+        else:
+            name, text = "the grammar" if regex is None else "the regex", regex or lark or ""
+            _check_size(name, len(text), MAX_GRAMMAR_CHARACTERS if regex is None else MAX_PATTERN_CHARACTERS)
+            require_unicode(text)
+        source = llguidance.LLMatcher.grammar_from_regex(regex or "") if lark is None else lark
+        matcher = _on_a_deep_stack(lambda: self._compile(source))
+        if matcher.is_error():
+            raise InputError(f"cannot enforce {name}: {_cause(matcher)}")
+        return Matcher(matcher, self.size, self.tokens.eos_token)
+
+    def _compile(self, source: str) -> Any:
+        matcher = llguidance.LLMatcher(self.tokens, source, log_level=0, limits=_LIMITS)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # finds a grammar that nothing can satisfy
+        return matcher
+
+
+class Matcher:
+    """One reply's place in a grammar.
+
+    Drafts are tried on a copy, so whatever they do to it, the reply's own sees only committed tokens.
+    """
+
+    def __init__(self, compiled: Any, vocab_size: int, own_end: int) -> None:
+        self._committed, self._size, self._own_end = compiled, vocab_size, own_end
+        self._scout: Any = None
+        self._scouted: tuple[int, ...] = ()  # how far the scout is ahead
+        self._masks: dict[tuple[int, ...], Mask] = {}
+
+    @property
+    def complete(self) -> bool:
+        return bool(self._committed.is_stopped())
+
+    def advance(self, token: int) -> None:
+        self._committed.consume_token(token)
+        self._require_sound()
+        self._masks.clear()
+        if self._scout is not None:
+            self._scout = self._scout if self._move_scout((token,)) else None
+            self._scouted = ()
+
+    def allowed(self, ends: Collection[int], ahead: Sequence[int] = ()) -> Mask:
+        path = tuple(ahead)
+        if path not in self._masks:
+            if path and not self._move_scout(path):
+                return np.zeros(self._size, np.bool_)
+            matcher = self._scout if path else self._committed
+            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            self._require_sound()
+            mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+            mask[self._own_end : self._own_end + 1] = False
+            if matcher.is_accepting():
+                mask[list(ends)] = True
+            self._masks[path] = mask
+        return self._masks[path]
+
+    def _move_scout(self, path: tuple[int, ...]) -> bool:
+        if self._scout is None or self._scout.is_error():
+            self._scout, self._scouted = self._committed.deep_copy(), ()
+        shared = next((at for at, token in enumerate(self._scouted) if path[at : at + 1] != (token,)), None)
+        shared = len(self._scouted) if shared is None else shared
+        if shared < len(self._scouted):
+            self._scout.rollback(len(self._scouted) - shared)
+        self._scouted = path[: shared + self._scout.try_consume_tokens(list(path[shared:]))]
+        return self._scouted == path and not self._scout.is_error()
+
+    def _require_sound(self) -> None:
+        if self._committed.is_error():
+            raise InputError(f"the grammar could not be followed; simplify it ({_cause(self._committed)})")
+
+
+def _check_size(name: str, size: int, most: int, unit: str = "characters") -> None:
+    if size > most:
+        raise InputError(f"{name} may have {most:,} {unit}, not {size:,}")
+
+
+def _values_of(keyword: str, schema: Any) -> Iterator[Any]:
+    """At every depth."""
+    if isinstance(schema, dict):
+        if keyword in schema:
+            yield schema[keyword]
+        schema = list(schema.values())
+    for part in schema if isinstance(schema, list) else ():
+        yield from _values_of(keyword, part)
+
+
+def _check_cost(schema: dict[str, Any]) -> None:
+    patterns = [text for text in _values_of("pattern", schema) if isinstance(text, str)]
+    patterns += [key for keys in _values_of("patternProperties", schema) if isinstance(keys, dict) for key in keys]
+    _check_size("a JSON schema's patterns", sum(map(len, patterns)), MAX_PATTERN_CHARACTERS)
+    sizes = [len(named) for named in _values_of("properties", schema) if isinstance(named, dict)]
+    _check_size("a JSON schema", sum(sizes), MAX_PROPERTIES, "properties")
+
+
+def _on_a_deep_stack(work: Callable[[], Any]) -> Any:
+    """The compiler follows a chain of `$ref`s or rules by recursion, and an overflow kills the process."""
+    with ThreadPoolExecutor(1) as worker:
+        with _stack_setting:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = worker.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
+def _cause(matcher: Any) -> str:
+    """Without the excerpts of the grammar, which the user may never have seen."""
+    text = re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", matcher.get_error())
+    lines = [line.strip()[:200] for line in text.splitlines() if not re.match(r"[\s\d]*[|^]|\s|<", line)]
+    return " ".join(lines).replace("NoExtensionBias", "no text can match it")[:400]
