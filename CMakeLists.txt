@@ -1,5 +1,16 @@
 cmake_minimum_required(VERSION 3.18)
-project(foredraft LANGUAGES CXX)
+project(foredraft LANGUAGES NONE)
+
+set(cure "Run `sudo apt install g++` (Debian, Ubuntu), `sudo dnf install gcc-c++` (Fedora) or `xcode-select --install` (macOS), then install again.")
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR "foredraft needs a C++20 compiler, and found none. ${cure}")
+endif()
+enable_language(CXX)
+if(NOT "cxx_std_20" IN_LIST CMAKE_CXX_COMPILE_FEATURES)
+  message(FATAL_ERROR "foredraft needs a C++20 compiler, and ${CMAKE_CXX_COMPILER} is older. ${cure}")
+endif()
 
 option(FOREDRAFT_CHECKS "Build the kernels' own test program in place of the extension" OFF)
 option(FOREDRAFT_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, to test them on AVX2" OFF)

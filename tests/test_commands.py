@@ -122,11 +122,7 @@ def test_every_option_has_a_flag():
     def names(*kinds):
         return {field.name for kind in kinds for field in fields(kind)}
 
-    assert names(Sampling, Speculation) - names(SamplingFlags, SpeculationFlags) == {
-        "stop_check",
-        "json_schema",
-        "regex",
-    }
+    assert names(Sampling, Speculation) - names(SamplingFlags, SpeculationFlags) == {"stop_check"}
 
 
 def test_text_cannot_drive_the_terminal():

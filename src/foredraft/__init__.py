@@ -1,12 +1,13 @@
 """Speculative decoding: the same text, sooner."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from foredraft.decoding.options import Sampling, Speculation
-from foredraft.decoding.protocols import Drafter
 from foredraft.decoding.reply import Chunk, Reply, Stats, TokenLogprobs
-from foredraft.decoding.tree import Guess, Node, Tree
-from foredraft.engine import Engine
 from foredraft.errors import InputError
 
+__version__ = "0.1.0"
 __all__ = [
     "Chunk",
     "Drafter",
@@ -21,3 +22,16 @@ __all__ = [
     "TokenLogprobs",
     "Tree",
 ]
+
+if TYPE_CHECKING:
+    from foredraft.decoding.protocols import Drafter
+    from foredraft.decoding.tree import Guess, Node, Tree
+    from foredraft.engine import Engine
+else:
+
+    def __getattr__(name: str) -> object:
+        """These come on first use, so that the command line's help does not wait for NumPy."""
+        if name not in __all__:
+            raise AttributeError(f"module 'foredraft' has no attribute {name!r}")
+        module = {"Engine": "engine", "Drafter": "decoding.protocols"}.get(name, "decoding.tree")
+        return vars(import_module(f"foredraft.{module}"))[name]

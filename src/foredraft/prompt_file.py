@@ -2,18 +2,22 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from foredraft.checkpoints.chat_template import Message
-from foredraft.checkpoints.files import read_text
-from foredraft.engine import Engine
+from foredraft.checkpoints.files import lower_keys, read_text
+from foredraft.engine import Engine, Prompt
 from foredraft.errors import InputError
+from foredraft.json_text import check_nesting
 
 _PROMPT_KEYS = ("prompt", "messages", "turns", "conversations", "conversation")
+_ID_KEYS = ("id", "custom_id", "question_id")
+_OWN_KEYS = (*_PROMPT_KEYS, *_ID_KEYS, "system", "task", "category")
+_OPTION_GROUPS = ("options", "sampling", "speculation")
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _SHAREGPT_ROLES = {
     "human": "user",
@@ -24,6 +28,9 @@ _SHAREGPT_ROLES = {
 }
 _LOOKS_LIKE_JSON = re.compile(r"""\s*(\[\s*[{"\]]|\{\s*["'}]|\{\s*\w+\s*:)""")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
+_REST_OF_RECORD = re.compile(r".*(\n[ \t\]}].*)*")  # its line, and those that are indented or close it
+_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))  # pandas' null
+MAX_NESTING = 64
 
 
 @dataclass(frozen=True)
@@ -31,12 +38,25 @@ class PromptRecord:
     task: str
     messages: list[Message]
     place: str  # where in the file, for errors
+    id: Any = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # every other key
+
+    def prompt(self, engine: Engine, system: str | None = None, raw: bool = False) -> Prompt:
+        """`system` is for a record that has none."""
+        messages = self.messages
+        if system is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        text = messages[0].get("content") if len(messages) == 1 else None
+        if isinstance(text, str) and (raw or not engine.tokenizer.has_chat_template):
+            return text
+        if raw:
+            raise InputError("--raw takes one text, not a conversation")
+        return messages
 
     def encode(self, engine: Engine) -> list[int]:
         """Its token ids as a prompt, which leave room for a reply."""
         with self.blamed():
-            templated = engine.tokenizer.has_chat_template or len(self.messages) > 1
-            ids = engine.encode(self.messages if templated else self.messages[0].get("content", ""))
+            ids = engine.encode(self.prompt(engine))
             if not 0 < len(ids) < engine.target.context_length:
                 raise InputError(f"{len(ids)} tokens do not fit a context of {engine.target.context_length}")
         return ids
@@ -49,7 +69,26 @@ class PromptRecord:
             raise InputError(f"{self.place}: {error}") from None
 
 
+@dataclass(frozen=True)
+class BadRecord:
+    problem: str  # with its place
+    id: Any
+
+
 def read_prompts(path: Path) -> list[PromptRecord]:
+    """Refuses a file with any bad record."""
+    records = []
+    for entry in read_entries(path):
+        if isinstance(entry, BadRecord):
+            raise InputError(entry.problem)
+        records.append(entry)
+    return records
+
+
+def read_entries(path: Path) -> list[PromptRecord | BadRecord]:
+    """A record with no id gets its number, from 1."""
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+        raise InputError(f"{path} is a table; save it as JSON Lines, or as a .txt with a prompt a line")
     text = read_text(path)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _LOOKS_LIKE_JSON.match(text):
         entries = list(_json_entries(text, path))
@@ -58,27 +97,48 @@ def read_prompts(path: Path) -> list[PromptRecord]:
         entries = [(f"{path}, line {number}", line.strip()) for number, line in lines if line.strip()]
     if not entries:
         raise InputError(f"{path} holds no prompts")
-    return [_record(entry, place) for place, entry in entries]
+    return [_entry(entry, place, number) for number, (place, entry) in enumerate(entries, 1)]
+
+
+def _entry(entry: Any, place: str, number: int) -> PromptRecord | BadRecord:
+    identity: Any = number
+    try:
+        if isinstance(entry, InputError):
+            raise entry
+        fields = {"prompt": entry} if isinstance(entry, str) else _folded(entry, place)
+        named = [fields[key] for key in _ID_KEYS if key in fields] if isinstance(fields, dict) else []
+        identity = named[0] if named else number
+        return _record(fields, place, identity)
+    except InputError as error:
+        return BadRecord(str(error), identity)
 
 
 def _json_entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    """JSON values one after another, on however many lines each. An array gives its items."""
-    decoder, at, line = json.JSONDecoder(), 0, 1
-    while (gap := _BETWEEN_RECORDS.match(text, at)) and gap.end() < len(text):
+    """JSON values one after another, on however many lines each. An array gives its items.
+
+    A value that cannot be read is given as its error.
+    """
+    at, line = 0, 1
+    while (gap := _BETWEEN_RECORDS.match(text, at)) and (start := gap.end()) < len(text):
         line += gap.group().count("\n")
         place = f"{path}, line {line}"
         try:
-            value, at = decoder.raw_decode(text, gap.end())
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
-        except RecursionError:
-            raise InputError(f"{place}: nested too deeply to be a prompt") from None
-        except ValueError as error:
-            raise InputError(f"{place}: {error}") from None
-        line += text.count("\n", gap.end(), at)
+            value, at = _DECODER.raw_decode(text, start)
+            check_nesting(text[start:at], "the record", MAX_NESTING)
+        except (ValueError, RecursionError) as error:
+            at = next(_REST_OF_RECORD.finditer(text, start)).end()
+            if isinstance(error, json.JSONDecodeError):
+                whole_file = gap.start() == 0 and text[start] == "[" and text[at:].rstrip()[-1:] in ("", "]")
+                fault = line + text.count("\n", start, error.pos if whole_file else min(error.pos, at))
+                value = InputError(f"{path}, line {fault}: not valid JSON ({error.msg})")
+                if whole_file:  # there is no telling where an array's next item begins
+                    raise value from None
+            else:
+                value = InputError(f"{place}: {'nested too deeply' if type(error) is RecursionError else error}")
+        line += text.count("\n", start, at)
         if not isinstance(value, list):
             yield place, value
-        elif value and all(isinstance(item, dict) and _is_message(_message(item, place)) for item in value):
+        elif value and all(isinstance(item, dict) and _is_message(item) for item in value):
             yield place, {"messages": value}
         else:
             yield from ((f"{place}, item {number}", item) for number, item in enumerate(value, 1))
@@ -88,15 +148,12 @@ def _folded(entry: Any, place: str) -> Any:
     """An object's keys match in any letter case, and a null counts as absent."""
     if not isinstance(entry, dict):
         return entry
-    fields: dict[str, Any] = {}
-    for key, value in entry.items():
-        if value is not None and fields.setdefault(key.strip().lower(), value) != value:
-            raise InputError(f'{place}: "{key}" is given twice with different values; keep one')
-    return fields
+    return lower_keys((pair for pair in entry.items() if pair[1] is not None), place)
 
 
 def _is_message(fields: dict[str, Any]) -> bool:
-    return "role" in fields and not any(key in fields for key in _PROMPT_KEYS)
+    keys = {key.strip().lower() for key, value in fields.items() if value is not None}
+    return bool(keys & {"role", "from"}) and keys.isdisjoint(_PROMPT_KEYS)
 
 
 def _message(entry: Any, place: str) -> Any:
@@ -107,6 +164,8 @@ def _message(entry: Any, place: str) -> Any:
     if isinstance(message, dict) and isinstance(message.get("role"), str):
         role = message["role"].strip().lower()
         message["role"] = _SHAREGPT_ROLES.get(role, role)
+        if isinstance(message.get("content"), list):
+            message["content"] = [_folded(part, place) for part in message["content"]]
     return message
 
 
@@ -116,8 +175,7 @@ def _opens_with(messages: Any, prompt: Any, place: str) -> bool:
     return any(isinstance(m, dict) and str(m.get("content")).strip() == str(prompt).strip() for m in opening)
 
 
-def _record(entry: Any, place: str) -> PromptRecord:
-    fields = {"prompt": entry} if isinstance(entry, str) else _folded(entry, place)
+def _record(fields: Any, place: str, identity: Any) -> PromptRecord:
     keys = [key for key in _PROMPT_KEYS if key in fields] if isinstance(fields, dict) else []
     if keys == ["prompt", "messages"] and _opens_with(fields["messages"], fields["prompt"], place):
         keys = ["messages"]
@@ -144,4 +202,8 @@ def _record(entry: Any, place: str) -> PromptRecord:
         raise InputError(f'{place}: "{keys[0]}" must hold text, or messages with a "role" and "content"')
     if (system := fields.get("system")) and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
-    return PromptRecord(str(fields.get("task", fields.get("category", "prompts"))).strip(), messages, place)
+    groups = [key for key in _OPTION_GROUPS if isinstance(fields.get(key), dict)]
+    options = [pair for pair in fields.items() if pair[0] not in (*_OWN_KEYS, *groups)]
+    options += [pair for key in groups for pair in _folded(fields[key], place).items()]
+    task = str(fields.get("task", fields.get("category", "prompts"))).strip()
+    return PromptRecord(task, messages, place, identity, lower_keys(options, place))

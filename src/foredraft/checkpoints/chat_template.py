@@ -13,7 +13,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from foredraft.checkpoints.files import read_object_if_present, read_text
+from foredraft.checkpoints.files import read_settings, read_text
 from foredraft.errors import InputError
 
 Message = Mapping[str, Any]
@@ -49,7 +49,7 @@ def find_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | No
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
     source = tokenizer_config.get("chat_template")
-    source = source or read_object_if_present(folder / "chat_template.json").get("chat_template")
+    source = source or read_settings(folder / "chat_template.json").get("chat_template")
     if isinstance(source, list):
         named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
         source = named.get("default")

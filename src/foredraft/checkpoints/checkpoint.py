@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from foredraft.checkpoints.files import read_object, read_object_if_present
+from foredraft.checkpoints.files import read_settings
+from foredraft.checkpoints.foreign import refuse_other_forms, refuse_quantized
 from foredraft.checkpoints.hub import Source
 from foredraft.checkpoints.mtp_layout import find_mtp
 from foredraft.checkpoints.tokenizer import Tokenizer
@@ -36,12 +37,14 @@ class Description:
             self.source = Source(name)
             self.name = self.source.name
             if not (self.source.folder / "config.json").exists():
+                refuse_other_forms(self.name, self.source.folder)
                 raise InputError(
                     f"{self.name} has no config.json; give a Hugging Face model with safetensors"
                 )
         except OSError as error:
             raise InputError(f"cannot read {name}: {error.strerror}") from None
-        self.config = read_object(self.source.folder / "config.json")
+        self.config = read_settings(self.source.folder / "config.json")
+        refuse_quantized(self.name, self.config)
 
 
 class Checkpoint:
@@ -50,7 +53,7 @@ class Checkpoint:
         folder = description.source.folder
         if head_kind(self.config):
             raise InputError(f"{self.name} is a draft head; give it as the draft, beside its own model")
-        self.generation_config = read_object_if_present(folder / "generation_config.json")
+        self.generation_config = read_settings(folder / "generation_config.json")
         self.tokenizer = Tokenizer(folder)
 
         # Any of these places may name one that the others lack, such as the end of a turn.

@@ -1,10 +1,12 @@
 """What the `draft` argument names."""
 
 import os
+import warnings
 from dataclasses import dataclass
 
 from foredraft.checkpoints.checkpoint import Checkpoint, Description, DraftKind, head_kind
 from foredraft.checkpoints.mtp_layout import declared_mtp_heads, find_mtp
+from foredraft.checkpoints.siblings import known_sibling
 from foredraft.checkpoints.weights import tensor_names
 from foredraft.errors import InputError
 
@@ -16,7 +18,9 @@ class Draft:
     name: str
 
 
-def find_draft(main: Checkpoint, name: str | os.PathLike[str]) -> Draft:
+def find_draft(main: Checkpoint, name: str | os.PathLike[str]) -> Draft | None:
+    if name == "auto":
+        return _automatic(main)
     if name == "mtp":
         if not has_own_mtp(main):
             raise InputError(f"{main.name} holds no MTP layers; train some, or choose another draft")
@@ -24,6 +28,25 @@ def find_draft(main: Checkpoint, name: str | os.PathLike[str]) -> Draft:
     description = Description(name)
     kind = head_kind(description.config) or ("mtp" if _holds_only_mtp(description) else "model")
     return Draft(kind, description, description.name)
+
+
+def suggest_draft(main: Checkpoint) -> str | None:
+    """What "auto" would try."""
+    return "mtp" if has_own_mtp(main) else known_sibling(main.config, main.tokenizer.has_chat_template)
+
+
+def _automatic(main: Checkpoint) -> Draft | None:
+    why = f"{main.name} has no MTP layers and no known small sibling"
+    if name := suggest_draft(main):
+        try:
+            draft = find_draft(main, name)
+            if draft and draft.kind == "model":
+                main.sibling(draft.description)
+            return draft
+        except InputError as error:
+            why = str(error)
+    warnings.warn(f"drafting with n-grams alone: {why}", stacklevel=5)
+    return None
 
 
 def has_own_mtp(main: Checkpoint) -> bool:

@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,10 @@ _MARKS = (  # UTF-32 first: its little-endian mark begins with UTF-16's
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_LFS_POINTER = b"version https://git-lfs"
+_MAX_SETTINGS_NESTING = 32
+# The keys inside these are data, whose letter case matters.
+_VERBATIM = ("added_tokens_decoder", "auto_map", "id2label", "label2id", "weight_map")
 
 
 def decode_text(data: bytes, source: str) -> str:
@@ -34,9 +39,19 @@ def decode_text(data: bytes, source: str) -> str:
 
 def read_text(path: Path) -> str:
     try:
-        return decode_text(path.read_bytes(), str(path))
+        data = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    refuse_lfs_pointer(path, data)
+    return decode_text(data, str(path))
+
+
+def refuse_lfs_pointer(path: Path, start: bytes | None = None) -> None:
+    if start is None:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    if start.startswith(_LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -52,8 +67,27 @@ def read_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_object_if_present(path: Path) -> dict[str, Any]:
-    return read_object(path) if path.exists() else {}
+def read_settings(path: Path) -> dict[str, Any]:
+    """A configuration, with its keys in lower case. One that is not there is empty."""
+
+    def fold(values: dict[str, Any], depth: int) -> dict[str, Any]:
+        if depth > _MAX_SETTINGS_NESTING:
+            raise InputError(f"{path} is nested too deeply to be a configuration")
+        return {
+            key: fold(value, depth + 1) if isinstance(value, dict) and key not in _VERBATIM else value
+            for key, value in lower_keys(values.items(), str(path)).items()
+        }
+
+    return fold(read_object(path), 1) if path.exists() else {}
+
+
+def lower_keys(pairs: Iterable[tuple[str, Any]], place: str) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        earlier = fields.setdefault(key.strip().lower(), value)
+        if earlier is not value and earlier != value:
+            raise InputError(f'{place}: "{key}" is given twice with different values; keep one')
+    return fields
 
 
 def save(path: Path, data: bytes) -> None:

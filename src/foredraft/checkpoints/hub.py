@@ -1,13 +1,16 @@
 """Finds a model's files: in a folder, in the hub's cache, or by downloading them."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 
+from foredraft.checkpoints.foreign import refuse_other_forms
 from foredraft.errors import InputError
 
 DESCRIPTION_FILES = (
     "config.json",
+    "adapter_config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -29,6 +32,7 @@ class Source:
         self.folder = Path(os.path.expanduser(self.name))
         self._on_hub = not os.path.isdir(self.folder)
         if os.path.isfile(self.folder):
+            refuse_other_forms(self.name, self.folder)
             raise InputError(f"{self.name} is a file; give the folder with config.json and the safetensors")
         if self._on_hub:
             if not isinstance(name, str) or not _HUB_ID.fullmatch(self.name):
@@ -39,6 +43,15 @@ class Source:
         missing = [file for file in files if not (self.folder / file).exists()]
         if missing and self._on_hub:
             self._download(missing, revision=self.folder.name)  # a snapshot is named after its commit
+
+    def remote_tensor_names(self, file: str) -> list[str]:
+        """From the file's header on the hub. Empty if that cannot be had."""
+        if self._on_hub:
+            from huggingface_hub import parse_safetensors_file_metadata
+
+            with contextlib.suppress(Exception):  # fetching the file will say what is wrong
+                return list(parse_safetensors_file_metadata(self.name, file, revision=self.folder.name).tensors)
+        return []
 
     def _download(self, files: list[str], revision: str | None) -> Path:
         # Imported late: it is slow to import, and folders do not need it.

@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 
 from foredraft.checkpoints.chat_template import ChatTemplate, Message, find_template
-from foredraft.checkpoints.files import read_object_if_present, read_text
+from foredraft.checkpoints.files import read_settings, read_text
 from foredraft.errors import InputError
 
 
@@ -23,8 +23,8 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing more specific
             raise InputError(f"{path} is truncated or damaged; download it again ({error})") from None
 
-        config = read_object_if_present(folder / "tokenizer_config.json")
-        self._special_tokens = _special_tokens(read_object_if_present(folder / "special_tokens_map.json"))
+        config = read_settings(folder / "tokenizer_config.json")
+        self._special_tokens = _special_tokens(read_settings(folder / "special_tokens_map.json"))
         self._special_tokens |= _special_tokens(config)
         source = find_template(folder, config)
         self.template_source = source or ""

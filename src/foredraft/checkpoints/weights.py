@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from foredraft.checkpoints.files import read_object
+from foredraft.checkpoints.files import read_object, refuse_lfs_pointer
+from foredraft.checkpoints.foreign import refuse_other_forms
 from foredraft.checkpoints.hub import Source
 from foredraft.errors import InputError
 
@@ -134,27 +135,26 @@ def list_tensors(source: Source) -> list[Tensor]:
     if not all((source.folder / file).exists() for file in files):  # an index left over from shards
         source.fetch(["model.safetensors"])
         files = _weight_files(source.folder)
+        if not (source.folder / files[0]).exists():
+            refuse_other_forms(source.name, source.folder)
     return [tensor for file in files for tensor in _list(source.folder / file)]
 
 
 def tensor_names(source: Source) -> list[str]:
-    """Without fetching the weights, if they have an index."""
+    """Without fetching the weights."""
     index = source.folder / "model.safetensors.index.json"
-    if (source.folder / "model.safetensors").exists() or not index.exists():
-        return [tensor.name for tensor in list_tensors(source)]
-    return list(read_object(index).get("weight_map", ()))
+    if not (source.folder / "model.safetensors").exists():
+        if index.exists():
+            return list(read_object(index).get("weight_map", ()))
+        if names := source.remote_tensor_names("model.safetensors"):
+            return names
+    return [tensor.name for tensor in list_tensors(source)]
 
 
 def has_safetensors(source: Source) -> bool:
     files = _weight_files(source.folder)
     source.fetch(files)
     return any((source.folder / file).exists() for file in files)
-
-
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(8) == b"version ":
-            raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
 
 
 def _weight_files(folder: Path) -> list[str]:

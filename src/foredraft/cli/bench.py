@@ -6,13 +6,11 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from foredraft.bench import report
-from foredraft.bench.compare import BUNDLED, compare
 from foredraft.checkpoints.files import save
 from foredraft.cli.flags import ModelFlags, SamplingFlags, SpeculationFlags
-from foredraft.cli.terminal import notes
+from foredraft.cli.terminal import progress_bar
+from foredraft.defaults import sampling_from
 from foredraft.errors import InputError
-from foredraft.prompt_file import read_prompts
 
 
 def bench(
@@ -30,10 +28,14 @@ def bench(
     plot: Annotated[Path | None, typer.Option(help="Save a chart as .png, .svg or .pdf.")] = None,
 ) -> None:
     """Compare plain and speculative decoding. Greedy, up to 128 tokens, unless flags say otherwise."""
+    from foredraft.bench import report
+    from foredraft.bench.compare import BUNDLED, compare
+    from foredraft.prompt_file import read_prompts
+
     if file and not as_json:
         raise InputError(f"to read {file} use --prompts {file}; to save the result there, --json {file}")
     records = read_prompts(prompts or BUNDLED)[:limit]
-    options = sampling.sampling({"temperature": 0, "max_tokens": max(128, sampling.min_tokens or 0)})
+    options = sampling_from({"max_new_tokens": max(128, sampling.min_tokens or 0)}, sampling.given())
     drafting = speculation.speculation()
     if file:
         report.check_destination(file)
@@ -43,10 +45,7 @@ def bench(
         report.check_destination(plot, plot=True)
     engine = model.load()
 
-    # Redrawn only between runs, so that drawing takes no time from them.
-    with Progress(
-        console=notes, transient=True, auto_refresh=False, disable=not notes.is_terminal
-    ) as progress:
+    with progress_bar() as progress:
         task = progress.add_task("Measuring", total=len(records))
         result = compare(
             engine, records, options, drafting, lambda: progress.update(task, advance=1, refresh=True)

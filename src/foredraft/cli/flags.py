@@ -6,15 +6,18 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from foredraft.checkpoints.files import read_text
-from foredraft.cli.terminal import notes
+from foredraft.cli.terminal import inert, notes
 from foredraft.decoding.options import Sampling, Speculation
-from foredraft.engine import Engine
+from foredraft.defaults import sampling_from
 from foredraft.errors import InputError
+
+if TYPE_CHECKING:
+    from foredraft.engine import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,7 +33,7 @@ _model, _sampling, _speculation, _chat = map(_panel, ("Model", "Sampling", "Spec
 @dataclass
 class ModelFlags:
     model: Annotated[str | None, _model("Hub id or folder. Default: SmolLM2-1.7B, drafted by 135M.")] = None
-    draft: Annotated[str | None, _model("A head, a smaller model with the same tokenizer, or mtp.")] = None
+    draft: Annotated[str | None, _model("A head, a smaller model with the same tokenizer, mtp or auto.")] = None
     backend: Annotated[str, _model("auto (default), native or torch.")] = "auto"
     device: Annotated[str | None, _model("cpu, cuda, cuda:N or mps. Default: a GPU, if any.")] = None
     weights: Annotated[str | None, _model("Native: bf16, q8 (default) or q4. Torch: a dtype.")] = None
@@ -38,13 +41,27 @@ class ModelFlags:
     threads: Annotated[int | None, _model("Default: the physical cores available.")] = None
     cache_tokens: Annotated[int | None, _model("Size of the KV cache.")] = None
 
-    def load(self) -> Engine:
+    def arguments(self) -> dict[str, Any]:
+        """For `Engine.load`."""
         names = {"model": DEFAULT_MODEL, "draft": self.draft or DEFAULT_DRAFT} if self.model is None else {}
-        return Engine.load(**{**vars(self), **names}, progress=lambda stage: notes.print(f"{stage} ..."))
+        return vars(self) | names
+
+    def load(self) -> "Engine":
+        from foredraft.checkpoints.draft import suggest_draft
+        from foredraft.engine import Engine
+
+        engine = Engine.load(**self.arguments(), progress=lambda stage: notes.print(f"{inert(stage)} ..."))
+        if self.arguments()["draft"] is None:
+            name = suggest_draft(engine.checkpoint)
+            faster = "a smaller model of the family or an EAGLE-3 head, given as --draft,"
+            if name:
+                faster = "--draft auto, which adds " + ("its own MTP layers," if name == "mtp" else f"{name},")
+            notes.print(f"Drafting with n-grams alone; {faster} is usually faster.", style="dim")
+        return engine
 
 
 @dataclass
-class SamplingFlags:
+class DecodingFlags:
     temperature: Annotated[float | None, _sampling("0 is greedy.")] = None
     top_k: Annotated[int | None, _sampling("Keep this many tokens.")] = None
     top_p: Annotated[float | None, _sampling("Keep this much probability.")] = None
@@ -59,17 +76,32 @@ class SamplingFlags:
     presence_penalty: Annotated[float | None, _sampling("Subtracted once for output tokens.")] = None
     frequency_penalty: Annotated[float | None, _sampling("Subtracted for each use.")] = None
     logit_bias: Annotated[list[str] | None, _sampling("ID=BIAS. May be repeated.")] = None
-    logprobs: Annotated[int | None, _sampling("Alternatives to report with --json.")] = None
 
-    def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
+    def given(self) -> dict[str, Any]:
+        """By `Sampling`'s fields."""
         try:
             pairs = (entry.split("=") for entry in self.logit_bias or ())
             bias = {int(token): float(value) for token, value in pairs}
         except ValueError:
             raise InputError("--logit-bias takes a token id and a number, such as 260=-100") from None
-        if self.top_k or self.top_p is not None or self.min_p:  # asking for a filter is asking to sample
-            defaults = {**defaults, "temperature": defaults.get("temperature") or 1.0}
-        return Sampling(**{**defaults, **_given(self), "logit_bias": bias})
+        return _given(self) | {"logit_bias": bias}
+
+
+@dataclass
+class SamplingFlags(DecodingFlags):
+    logprobs: Annotated[int | None, _sampling("Alternatives to report with --json.")] = None
+    json_schema: Annotated[str | None, _sampling("Hold the reply to this schema: JSON, or a file.")] = None
+    regex: Annotated[str | None, _sampling("Hold the reply to this pattern.")] = None
+    grammar: Annotated[Path | None, _sampling("Hold the reply to the Lark grammar in this file.")] = None
+
+    def given(self) -> dict[str, Any]:
+        given = super().given()
+        if self.json_schema is not None and not self.json_schema.lstrip().startswith("{"):
+            given["json_schema"] = read_text(Path(self.json_schema))
+        if self.grammar:
+            given["grammar"] = read_text(self.grammar)
+        Sampling(**given)  # a bad flag fails before the model loads
+        return given
 
 
 @dataclass
@@ -124,18 +156,6 @@ class ChatFlags:
         if not isinstance(arguments, dict):
             raise InputError('--chat-template-kwargs takes a JSON object, such as {"enable_thinking": false}')
         return arguments
-
-
-def checkpoint_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The `Sampling` fields that generation_config.json sets. As in transformers, it must ask to sample."""
-    names = {"repetition_penalty": "repetition_penalty", "max_new_tokens": "max_tokens"}
-    defaults: dict[str, Any] = {"temperature": 0.0}
-    if generation_config.get("do_sample"):
-        names |= {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
-        defaults = {}
-    return defaults | {
-        ours: generation_config[key] for key, ours in names.items() if generation_config.get(key) is not None
-    }
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,14 +1,14 @@
 import json
 import sys
-from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from foredraft.checkpoints.files import decode_text
-from foredraft.cli.flags import ChatFlags, ModelFlags, SamplingFlags, SpeculationFlags, checkpoint_defaults
+from foredraft.cli.flags import ChatFlags, ModelFlags, SamplingFlags, SpeculationFlags
 from foredraft.cli.terminal import show_stats, show_stream
-from foredraft.engine import Prompt
+from foredraft.defaults import sampling_from
 from foredraft.errors import InputError
 
 
@@ -20,28 +20,39 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="Default: standard input.", show_default=False)] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole reply as JSON.")] = False,
+    source: Annotated[Path | None, typer.Option("--input", help="A file of prompts to answer.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="For their answers. The same command resumes a killed run.")
+    ] = None,
 ) -> None:
-    """Answer one prompt."""
-    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
-        prompt = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
-    if not prompt:
-        raise InputError("the prompt is empty; give it as an argument or on standard input")
+    """Answer a prompt, or a file of them."""
     needs_template = chat.system is not None or chat.image
     if raw and needs_template:
         raise InputError("--system and --image need the chat template; drop them or --raw")
-    drafting, arguments = speculation.speculation(), chat.template_arguments()
-    sampling.sampling({})  # a bad flag fails before the model loads
+    given, drafting, arguments = sampling.given(), speculation.speculation(), chat.template_arguments()
+    if source:
+        if prompt is not None or chat.image:
+            raise InputError("with --input, prompts and their images go in the file")
+        from foredraft.answering import Defaults
+        from foredraft.cli.generate_file import generate_file
+
+        defaults = Defaults(given, vars(drafting), arguments, chat.system, raw)
+        return generate_file(model, defaults, source, output)
+    if output:
+        raise InputError("--output is for the answers to --input; save one reply with `> FILE`")
+    if prompt == "-" or (prompt is None and sys.stdin and not sys.stdin.isatty()):
+        prompt = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
+    if not prompt:
+        raise InputError("the prompt is empty; give it as an argument or on standard input")
     engine = model.load()
 
-    asked: Prompt = prompt
+    asked: Any = prompt
     if not raw and (engine.tokenizer.has_chat_template or needs_template):
         asked = [*chat.opening(), chat.question(prompt)]
-    options = sampling.sampling(checkpoint_defaults(engine.generation_config))
+    options = sampling_from(engine.generation_config, given)
     if as_json:
         reply = engine.generate(asked, options, drafting, chat_template_kwargs=arguments)
-        logprobs = [asdict(entry) for entry in reply.logprobs] if reply.logprobs else None
-        extras = {"from_draft": reply.from_draft, "logprobs": logprobs, "stats": reply.stats.to_dict()}
-        print(json.dumps(vars(reply) | extras))
+        print(json.dumps(reply.to_dict()), flush=True)
     else:
         reply = show_stream(
             engine.stream(asked, options, drafting, chat_template_kwargs=arguments), chat.colour

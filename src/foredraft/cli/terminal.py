@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable
 
 from rich.console import Console
+from rich.progress import Progress
 
 from foredraft.decoding.reply import Chunk, Reply, Stats
 
@@ -15,7 +16,8 @@ _COLOURS = {
     "block": "32",
     "ngram": "36",
     "prediction": "35",
-}  # green, cyan, magenta
+    "grammar": "34",
+}  # green, cyan, magenta, blue
 _OTHER_COLOUR = "33"
 # A terminal would obey these, and they may come from a prompt or a model.
 _CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"} | {13: ""}
@@ -23,6 +25,12 @@ _CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(co
 
 def inert(text: str) -> str:
     return text.translate(_CONTROLS)
+
+
+def progress_bar(shown: bool = True) -> Progress:
+    """Redrawn only when asked, so that drawing takes no time from the work."""
+    hidden = not (shown and notes.is_terminal)
+    return Progress(console=notes, transient=True, auto_refresh=False, redirect_stdout=False, disable=hidden)
 
 
 def show_stream(chunks: Iterable[Chunk], colour: bool) -> Reply:

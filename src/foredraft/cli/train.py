@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.progress import Progress
 
-from foredraft.cli.terminal import notes
+from foredraft.cli.terminal import notes, progress_bar
 from foredraft.errors import require_extra
 from foredraft.training.job import Job
 
@@ -53,9 +53,7 @@ def train(
     from foredraft.training.train import train as run_job  # PyTorch is slow to import
 
     job = Job(model, out, data, minutes, tokens, epochs, weights, threads, seed, overwrite, kind, heads)
-    with Progress(
-        console=notes, transient=True, auto_refresh=False, disable=not notes.is_terminal
-    ) as progress:
+    with progress_bar() as progress:
         record = run_job(job, _Display(progress))
     notes.print(f"Saved. Try: {shlex.join(['foredraft', 'bench', '--model', model, '--draft', str(out)])}")
     if as_json:

@@ -1,7 +1,7 @@
 """What a request returns."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
@@ -94,6 +94,11 @@ class Reply:
     @property
     def from_draft(self) -> list[bool]:
         return [name is not None for name in self.drafted_by]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON."""
+        logprobs = [asdict(entry) for entry in self.logprobs] if self.logprobs else None
+        return vars(self) | {"from_draft": self.from_draft, "logprobs": logprobs, "stats": self.stats.to_dict()}
 
 
 @dataclass(frozen=True)

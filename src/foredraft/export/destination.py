@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from foredraft.checkpoints.checkpoint import head_kind
-from foredraft.checkpoints.files import read_object_if_present
+from foredraft.checkpoints.files import read_settings
 from foredraft.errors import InputError
 
 
@@ -16,7 +16,7 @@ def check_destination(out: Path, overwrite: bool) -> None:
         occupied = out.exists() and any(out.iterdir())
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
-    config = read_object_if_present(out / "config.json")
+    config = read_settings(out / "config.json")
     if config and not head_kind(config):
         raise InputError(f"{out} holds a model, which a head would replace; choose another --out")
     if occupied and not overwrite:

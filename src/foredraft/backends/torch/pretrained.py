@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ def make_config(values: Mapping[str, Any], name: str) -> Any:
             "own code is never run; upgrade transformers, or choose another model"
         )
     with failing_as(f"{name}'s config.json is not a valid {kind} configuration"):
-        return transformers.CONFIG_MAPPING[kind].from_dict(_without_code(values))
+        return transformers.CONFIG_MAPPING[kind].from_dict(_for_transformers(values))
 
 
 def load_strictly(
@@ -99,10 +100,16 @@ def failing_as(problem: str) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _without_code(values: Mapping[str, Any]) -> dict[str, Any]:
-    """An "implementation" may name a kernel on the hub, which transformers would download and run."""
+def _for_transformers(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives keys back the capitals that a few models use, and leaves out what would run code.
+
+    An "implementation" may name a kernel on the hub, which transformers would download and run.
+    """
+    kind = values.get("model_type")
+    known = fields(transformers.CONFIG_MAPPING[kind]) if kind in list(transformers.CONFIG_MAPPING) else ()
+    spelling = {field.name.lower(): field.name for field in known}
     return {
-        key: _without_code(value) if isinstance(value, Mapping) else value
+        spelling.get(key, key): _for_transformers(value) if isinstance(value, Mapping) else value
         for key, value in values.items()
         if "_implementation" not in key and key not in ("auto_map", "transformers_weights")
     }

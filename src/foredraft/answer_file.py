@@ -1,0 +1,89 @@
+"""The JSON Lines file of `generate --output`, which a later run can go on with."""
+
+import fcntl
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from foredraft.checkpoints.files import decode_text, save
+from foredraft.errors import InputError
+
+FORMAT_VERSION = 1
+_OPENING = b'{"format_version": '
+
+
+def answer_line(key: str, fields: Mapping[str, Any]) -> bytes:
+    """`key` stands for the prompt and the settings."""
+    text = json.dumps({"format_version": FORMAT_VERSION, **fields, "key": key}, ensure_ascii=False)
+    return f"{text}\n".encode(errors="backslashreplace")  # which is JSON's own escape for a lone surrogate
+
+
+class AnswerFile:
+    """Lines are only appended, so a kill can leave no worse than an unfinished last one."""
+
+    def __init__(self, path: Path, keys: Sequence[str], stack: ExitStack) -> None:
+        self._path, self._stack = path, stack
+        self.done = Counter[str]()
+        self.errors = 0
+        with self._writing():
+            self._file = self._open_alone()
+            self._file.seek(0)
+            data = self._file.readall()
+            if (kept := b"".join(self._kept_lines(data, Counter(keys)))) != data:
+                save(path, kept)
+                self._file = self._open_alone()
+
+    def append(self, line: bytes) -> None:
+        with self._writing():
+            while line:
+                line = line[self._file.write(line) :]
+            os.fsync(self._file.fileno())
+
+    def _open_alone(self) -> Any:
+        file: BinaryIO = self._stack.enter_context(self._path.open("a+b", buffering=0))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another run is writing {self._path}; wait for it to end") from None
+        return file
+
+    def _kept_lines(self, data: bytes, wanted: Counter[str]) -> Iterator[bytes]:
+        """All but an unfinished line, and the errors of prompts that have since been changed."""
+        whole, _, last = data.rpartition(b"\n")
+        if last and _OPENING.startswith(last[: len(_OPENING)]) and _parsed(last) is None:
+            data = whole
+        for number, line in enumerate(decode_text(data, str(self._path)).split("\n"), 1):
+            if not line.strip():
+                continue
+            answer, place = _parsed(line), f"{self._path}, line {number}"
+            if not isinstance(answer, dict) or not isinstance(key := answer.get("key"), str):
+                raise InputError(f"{place} is not one of foredraft's answers; name another --output")
+            if answer.get("format_version") != FORMAT_VERSION:
+                raise InputError(f"{place} is in a format that this foredraft does not know; upgrade it")
+            if self.done[key] < wanted[key]:
+                self.done[key] += 1
+                self.errors += "error" in answer
+                yield f"{line}\n".encode()
+            elif "error" not in answer:
+                raise InputError(
+                    f"{place} answers another prompt, or used another model or other options; "
+                    "repeat the command that wrote it, or name another --output"
+                )
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"cannot write {self._path}: {error.strerror}") from None
+
+
+def _parsed(line: str | bytes) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None

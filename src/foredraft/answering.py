@@ -1,0 +1,78 @@
+"""Answers many prompts, a batch at a time, each with its own options. One that fails stops no other."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from foredraft.decoding.options import Sampling, Speculation
+from foredraft.decoding.reply import Reply
+from foredraft.decoding.request import Request
+from foredraft.defaults import sampling_from
+from foredraft.engine import MAX_BATCH, Engine
+from foredraft.errors import InputError
+from foredraft.prompt_file import BadRecord, PromptRecord
+
+_SAMPLING = {field.name for field in fields(Sampling)} - {"stop_check"}
+_SPECULATION = {field.name for field in fields(Speculation)}
+_FORMATS = ("json_schema", "regex", "grammar")
+OPTIONS = _SAMPLING | _SPECULATION | {"chat_template_kwargs"}
+
+Entry = PromptRecord | BadRecord
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """For a prompt that does not set its own."""
+
+    sampling: Mapping[str, Any]
+    speculation: Mapping[str, Any]
+    chat_template_kwargs: Mapping[str, Any]
+    system: str | None
+    raw: bool
+
+
+def answer_all(engine: Engine, entries: Iterable[Entry], defaults: Defaults) -> Iterator[tuple[Entry, Reply | str]]:
+    """Each entry with its reply, or with what was wrong with it, in the order in which they finish."""
+    waiting, unfinished, asked = iter(entries), list[Request](), dict[Request, Entry]()
+    try:
+        while True:
+            while len(unfinished) < MAX_BATCH and (entry := next(waiting, None)):
+                if isinstance(entry, BadRecord):
+                    yield entry, entry.problem
+                    continue
+                try:
+                    request = _request(engine, entry, defaults)
+                except InputError as error:
+                    yield entry, f"{entry.place}: {error}"
+                    continue
+                asked[request] = entry
+                engine.shared.start(request, unfinished)
+            if not unfinished:
+                return
+            for request, outcome in engine.shared.advance(unfinished):
+                if isinstance(outcome, InputError):
+                    yield asked[request], f"{asked.pop(request).place}: {outcome}"
+                elif isinstance(outcome, BaseException):
+                    raise outcome
+                elif outcome.reply:
+                    yield asked.pop(request), outcome.reply
+    finally:
+        engine.shared.cancel(unfinished)
+
+
+def _request(engine: Engine, record: PromptRecord, defaults: Defaults) -> Request:
+    own = record.options
+    sampling = dict(defaults.sampling) | (dict.fromkeys(_FORMATS) if own.keys() & _FORMATS else {})
+    sampling |= {name: own[name] for name in own.keys() & _SAMPLING}
+    if isinstance(bias := own.get("logit_bias"), dict):  # JSON's keys are strings
+        sampling["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 10 else k: v for k, v in bias.items()}
+    speculation = {**defaults.speculation, **{name: own[name] for name in own.keys() & _SPECULATION}}
+    if not isinstance(arguments := own.get("chat_template_kwargs", {}), dict):
+        raise InputError("chat_template_kwargs must be a JSON object")
+    (request,) = engine.requests(
+        record.prompt(engine, defaults.system, defaults.raw),
+        [sampling_from(engine.generation_config, sampling)],
+        Speculation(**speculation),
+        {**defaults.chat_template_kwargs, **arguments},
+    )
+    return request
