@@ -45,7 +45,11 @@ def measure_mtp(options: Options) -> Result:
     if options.mtp is None:
         raise SystemExit(f"the mtp section needs --mtp, an MTP head trained for {SMALL}")
     engine = Engine.load(SMALL, options.mtp, threads=options.threads)
-    ways = {"head": (engine, ALONE), "head, 16 rows": (engine, SIXTEEN_ROWS), "head and n-grams": (engine, AUTO)}
+    ways = {
+        "head": (engine, ALONE),
+        "head, 16 rows": (engine, SIXTEEN_ROWS),
+        "head and n-grams": (engine, AUTO),
+    }
     return _versus_plain(engine, ways, encoded(engine, options.prompts), GREEDY, 1)
 
 

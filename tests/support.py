@@ -1,9 +1,12 @@
 """Models and helpers that the tests share."""
 
 import json
+import os
+import shutil
 from functools import cache
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -21,6 +24,17 @@ TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "<s>assistant:{% if enable_thinking is false %} (no thinking){% endif %}"
 )
+
+
+def need(present, what):
+    """CI installs everything, so there a test may not skip."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def need_program(name, package):
+    need(path := shutil.which(name), package)
+    return path
 
 
 def user(text):

@@ -8,15 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import need, need_program
 
 from foredraft.backends.native import _kernels
 
 ROOT = Path(__file__).parent.parent
-
-
-def need(present, what):
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
 def checked_isas(build, *options, emulator=()):
@@ -31,27 +27,39 @@ def checked_isas(build, *options, emulator=()):
     return done.stdout.split()
 
 
-def test_x86_kernels_with_avx512_emulated(tmp_path):
+def sanitized(sanitizers):
+    flags = f"-DCMAKE_CXX_FLAGS_RELEASE=-O1 -fsanitize={sanitizers} -fno-sanitize-recover=all"
+    return pytest.param([flags], marks=pytest.mark.slow, id=f"sanitized {sanitizers}")
+
+
+BUILDS = [pytest.param([], id="as released"), sanitized("address,undefined"), sanitized("thread")]
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_x86_kernels_with_avx512_emulated(tmp_path, build):
     if "avx2" not in _kernels.supported_isas():
         pytest.skip("the emulation runs on AVX2")
     need(Path("/usr/include/simde").exists(), "Debian's libsimde-dev")
-    assert checked_isas(tmp_path, "-DFOREDRAFT_EMULATE_AVX512=ON") == ["avx512", "avx512", "avx2", "portable"]
+    assert checked_isas(tmp_path, "-DFOREDRAFT_EMULATE_AVX512=ON", *build) == [
+        "avx512",
+        "avx512",
+        "avx2",
+        "portable",
+    ]
 
 
-def test_neon_kernels_under_qemu(tmp_path):
+@pytest.mark.parametrize("build", BUILDS)
+def test_neon_kernels(tmp_path, build, monkeypatch):
     if platform.machine() != "x86_64":
-        pytest.skip("on Arm the other tests run these kernels directly")
-    need(shutil.which("aarch64-linux-gnu-g++"), "Debian's g++-aarch64-linux-gnu")
-    need(shutil.which("qemu-aarch64"), "Debian's qemu-user")
+        assert checked_isas(tmp_path, *build) == _kernels.supported_isas()
+        return
+    need_program("aarch64-linux-gnu-g++", "Debian's g++-aarch64-linux-gnu")
+    need_program("qemu-aarch64", "Debian's qemu-user")
+    monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")  # finding leaks needs ptrace, which qemu lacks
     cross = ("SYSTEM_NAME=Linux", "SYSTEM_PROCESSOR=aarch64", "CXX_COMPILER=aarch64-linux-gnu-g++")
-    qemu = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu")
-    options = [f"-DCMAKE_{option}" for option in cross]
+    # ThreadSanitizer would turn off address randomization by running itself again, outside qemu.
+    qemu = ("setarch", "-R", "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu")
+    options = [*(f"-DCMAKE_{option}" for option in cross), *build]
     assert checked_isas(tmp_path, *options, emulator=(*qemu, "neoverse-n1")) == ["neon", "portable"]
-    assert checked_isas(tmp_path, *options, emulator=(*qemu, "cortex-a53")) == ["portable"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_kernels_under_sanitizers(tmp_path, sanitizers):
-    flags = f"-DCMAKE_CXX_FLAGS_RELEASE=-O1 -fsanitize={sanitizers} -fno-sanitize-recover=all"
-    assert set(checked_isas(tmp_path, flags)) == set(_kernels.supported_isas())
+    if not build:
+        assert checked_isas(tmp_path, *options, emulator=(*qemu, "cortex-a53")) == ["portable"]

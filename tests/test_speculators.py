@@ -127,7 +127,10 @@ def about(algorithm, steps):
 
 
 def with_targets_tables(model, tensors, target):
-    tables = {"embed_tokens.weight": target.model.embed_tokens.weight, "lm_head.weight": target.lm_head.weight}
+    tables = {
+        "embed_tokens.weight": target.model.embed_tokens.weight,
+        "lm_head.weight": target.lm_head.weight,
+    }
     report = model.load_state_dict(tensors | tables, strict=False)
     assert not report.unexpected_keys and all("verifier" in key for key in report.missing_keys)
     return model.eval()
@@ -143,7 +146,9 @@ def test_the_qwen_mtp_reference_is_speculators(tmp_path, family):
     target = (make_checkpoint if family == "qwen3" else make_family)(tmp_path, family)
     head, texts = reference_heads.QwenMtp(target), torch.tensor([TOKENS])
     config = MTPSpeculatorConfig(transformer_layer_config=target.config, speculators_config=about("mtp", 1))
-    tensors = MTPConverter._fuse_moe_experts({MTPConverter._remap_key(k): t for k, t in head.tensors().items()})
+    tensors = MTPConverter._fuse_moe_experts(
+        {MTPConverter._remap_key(k): t for k, t in head.tensors().items()}
+    )
     layers = head.read(texts)
     (theirs,), *_ = with_targets_tables(MTPDraftModel(config), tensors, target)(texts, layers[-1])
     ours = torch.cat([head(texts, layers, root, 1)[0] for root in range(1, len(TOKENS) - 1)])

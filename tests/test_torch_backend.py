@@ -144,7 +144,11 @@ def test_a_missing_extra_is_named(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", program, "generate", "hi", "--model", tmp_path], capture_output=True, text=True
     )
-    assert done.returncode == 2 and "'gemma2' needs transformers" in done.stderr and "foredraft[torch]" in done.stderr
+    assert (
+        done.returncode == 2
+        and "'gemma2' needs transformers" in done.stderr
+        and "foredraft[torch]" in done.stderr
+    )
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,9 @@ class Defaults:
     raw: bool
 
 
-def answer_all(engine: Engine, entries: Iterable[Entry], defaults: Defaults) -> Iterator[tuple[Entry, Reply | str]]:
+def answer_all(
+    engine: Engine, entries: Iterable[Entry], defaults: Defaults
+) -> Iterator[tuple[Entry, Reply | str]]:
     """Each entry with its reply, or with what was wrong with it, in the order in which they finish."""
     waiting, unfinished, asked = iter(entries), list[Request](), dict[Request, Entry]()
     try:

@@ -13,7 +13,9 @@ def sampling_from(generation_config: Mapping[str, Any], given: Mapping[str, Any]
     names = {"repetition_penalty": "repetition_penalty", "max_new_tokens": "max_tokens"}
     if samples := generation_config.get("do_sample"):
         names |= {name: name for name in ("temperature", *_FILTERS)}
-    defaults = {ours: value for key, ours in names.items() if (value := generation_config.get(key)) is not None}
+    defaults = {
+        ours: value for key, ours in names.items() if (value := generation_config.get(key)) is not None
+    }
     if given.get("top_k") or given.get("top_p") is not None or given.get("min_p"):
         defaults["temperature"] = defaults.get("temperature") or 1.0
     elif not samples:

@@ -40,7 +40,11 @@ class Engine:
         self.tokenizer: Tokenizer = checkpoint.tokenizer
         self.end_tokens: Collection[int] = checkpoint.end_tokens
         self.generation_config: Mapping[str, Any] = checkpoint.generation_config
-        self.drafters: list[Drafter] = [PredictionDrafter(self.tokenizer.encode), GrammarDrafter(), NgramDrafter()]
+        self.drafters: list[Drafter] = [
+            PredictionDrafter(self.tokenizer.encode),
+            GrammarDrafter(),
+            NgramDrafter(),
+        ]
         for drafter in parts.drafters:
             if drafter.name in (other.name for other in self.drafters):
                 raise InputError(f"the drafter's name {drafter.name!r} is taken; choose another")

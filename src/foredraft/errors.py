@@ -12,6 +12,4 @@ def has_modules(*modules: str) -> bool:
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Checks for an optional dependency before the work that needs it begins."""
     if missing := [module for module in modules if not has_modules(module)]:
-        raise InputError(
-            f'{purpose} needs {" and ".join(missing)}; run `pip install "foredraft[{extra}]"`'
-        )
+        raise InputError(f'{purpose} needs {" and ".join(missing)}; run `pip install "foredraft[{extra}]"`')

@@ -29,7 +29,9 @@ _SHAREGPT_ROLES = {
 _LOOKS_LIKE_JSON = re.compile(r"""\s*(\[\s*[{"\]]|\{\s*["'}]|\{\s*\w+\s*:)""")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _REST_OF_RECORD = re.compile(r".*(\n[ \t\]}].*)*")  # its line, and those that are indented or close it
-_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))  # pandas' null
+_DECODER = json.JSONDecoder(
+    parse_constant=lambda name: None if name == "NaN" else float(name)
+)  # pandas' null
 MAX_NESTING = 64
 
 
@@ -134,7 +136,9 @@ def _json_entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
                 if whole_file:  # there is no telling where an array's next item begins
                     raise value from None
             else:
-                value = InputError(f"{place}: {'nested too deeply' if type(error) is RecursionError else error}")
+                value = InputError(
+                    f"{place}: {'nested too deeply' if type(error) is RecursionError else error}"
+                )
         line += text.count("\n", start, at)
         if not isinstance(value, list):
             yield place, value

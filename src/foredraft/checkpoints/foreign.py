@@ -13,7 +13,9 @@ _ORIGINAL = "give the unquantized model that it was made from, and weights q8 or
 def refuse_other_forms(name: str, folder: Path) -> None:
     """For a model that lacks a file that it should have."""
     if (folder / "adapter_config.json").exists():
-        base = read_settings(folder / "adapter_config.json").get("base_model_name_or_path") or "its base model"
+        base = (
+            read_settings(folder / "adapter_config.json").get("base_model_name_or_path") or "its base model"
+        )
         raise InputError(
             f"{name} is a LoRA adapter; merge it into {base} with PEFT's merge_and_unload, and give the result"
         )

@@ -61,7 +61,9 @@ class Vocabulary:
         """Whether a grammar must name it by its id. Text never matches such a token."""
         return self.tokens.is_special_token(token)
 
-    def matcher(self, schema: Mapping[str, Any] | str | None, regex: str | None, lark: str | None) -> "Matcher":
+    def matcher(
+        self, schema: Mapping[str, Any] | str | None, regex: str | None, lark: str | None
+    ) -> "Matcher":
         if schema is not None:
             name, lark = "the JSON schema", f"start: {json_rule(schema)}"
         else:
@@ -152,7 +154,9 @@ def _values_of(keyword: str, schema: Any) -> Iterator[Any]:
 
 def _check_cost(schema: dict[str, Any]) -> None:
     patterns = [text for text in _values_of("pattern", schema) if isinstance(text, str)]
-    patterns += [key for keys in _values_of("patternProperties", schema) if isinstance(keys, dict) for key in keys]
+    patterns += [
+        key for keys in _values_of("patternProperties", schema) if isinstance(keys, dict) for key in keys
+    ]
     _check_size("a JSON schema's patterns", sum(map(len, patterns)), MAX_PATTERN_CHARACTERS)
     sizes = [len(named) for named in _values_of("properties", schema) if isinstance(named, dict)]
     _check_size("a JSON schema", sum(sizes), MAX_PROPERTIES, "properties")

@@ -50,7 +50,9 @@ class Source:
             from huggingface_hub import parse_safetensors_file_metadata
 
             with contextlib.suppress(Exception):  # fetching the file will say what is wrong
-                return list(parse_safetensors_file_metadata(self.name, file, revision=self.folder.name).tensors)
+                return list(
+                    parse_safetensors_file_metadata(self.name, file, revision=self.folder.name).tensors
+                )
         return []
 
     def _download(self, files: list[str], revision: str | None) -> Path:

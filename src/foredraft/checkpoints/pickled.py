@@ -4,7 +4,8 @@ from pathlib import Path
 
 import ml_dtypes
 
-from foredraft.checkpoints.weights import LoadedTensor, Tensor, refuse_lfs_pointer
+from foredraft.checkpoints.files import refuse_lfs_pointer
+from foredraft.checkpoints.weights import LoadedTensor, Tensor
 from foredraft.errors import InputError, require_extra
 
 PICKLED_FILE = "pytorch_model.bin"

@@ -25,7 +25,9 @@ _FAMILIES = (
 def known_sibling(config: Mapping[str, Any], chats: bool) -> str | None:
     width = config.get("hidden_size", config.get("n_embd"))
     for family in _FAMILIES:
-        alike = config.get("model_type") == family.model_type and config.get("vocab_size") in family.vocab_sizes
+        alike = (
+            config.get("model_type") == family.model_type and config.get("vocab_size") in family.vocab_sizes
+        )
         if alike and isinstance(width, int) and width >= family.least_width:
             return family.for_chat if chats else family.for_text
     return None

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.progress import Progress
 
 from foredraft.checkpoints.files import save
 from foredraft.cli.flags import ModelFlags, SamplingFlags, SpeculationFlags

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +13,6 @@ import typer
 from foredraft.checkpoints.files import read_text
 from foredraft.cli.terminal import inert, notes
 from foredraft.decoding.options import Sampling, Speculation
-from foredraft.defaults import sampling_from
 from foredraft.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,7 +32,9 @@ _model, _sampling, _speculation, _chat = map(_panel, ("Model", "Sampling", "Spec
 @dataclass
 class ModelFlags:
     model: Annotated[str | None, _model("Hub id or folder. Default: SmolLM2-1.7B, drafted by 135M.")] = None
-    draft: Annotated[str | None, _model("A head, a smaller model with the same tokenizer, mtp or auto.")] = None
+    draft: Annotated[str | None, _model("A head, a smaller model with the same tokenizer, mtp or auto.")] = (
+        None
+    )
     backend: Annotated[str, _model("auto (default), native or torch.")] = "auto"
     device: Annotated[str | None, _model("cpu, cuda, cuda:N or mps. Default: a GPU, if any.")] = None
     weights: Annotated[str | None, _model("Native: bf16, q8 (default) or q4. Torch: a dtype.")] = None
@@ -55,7 +56,9 @@ class ModelFlags:
             name = suggest_draft(engine.checkpoint)
             faster = "a smaller model of the family or an EAGLE-3 head, given as --draft,"
             if name:
-                faster = "--draft auto, which adds " + ("its own MTP layers," if name == "mtp" else f"{name},")
+                faster = "--draft auto, which adds " + (
+                    "its own MTP layers," if name == "mtp" else f"{name},"
+                )
             notes.print(f"Drafting with n-grams alone; {faster} is usually faster.", style="dim")
         return engine
 

@@ -6,13 +6,13 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 
 from foredraft.answer_file import AnswerFile, answer_line
 from foredraft.answering import OPTIONS, Defaults, Entry, answer_all
 from foredraft.cli.flags import DEFAULT_MODEL, ModelFlags
-from foredraft.cli.terminal import inert, notes, progress_bar
+from foredraft.cli.terminal import notes, progress_bar
 from foredraft.errors import InputError
 from foredraft.prompt_file import BadRecord, PromptRecord, read_entries
 
@@ -30,7 +30,9 @@ def generate_file(model: ModelFlags, defaults: Defaults, source: Path, output: P
             write = stack.enter_context(output.open("wb", buffering=0)).write
         elif output and str(output) != "-":
             if output.exists() and source.exists() and output.samefile(source):
-                raise InputError(f"the answers would overwrite the prompts in {output}; name another --output")
+                raise InputError(
+                    f"the answers would overwrite the prompts in {output}; name another --output"
+                )
             answers = AnswerFile(output, list(keys.values()), stack)
             done, errors, write = answers.done, answers.errors, answers.append
         left = []

@@ -36,7 +36,9 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show it and exit.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show it and exit.")
+    ] = False,
 ) -> None:
     pass
 

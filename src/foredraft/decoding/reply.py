@@ -98,7 +98,11 @@ class Reply:
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON."""
         logprobs = [asdict(entry) for entry in self.logprobs] if self.logprobs else None
-        return vars(self) | {"from_draft": self.from_draft, "logprobs": logprobs, "stats": self.stats.to_dict()}
+        return vars(self) | {
+            "from_draft": self.from_draft,
+            "logprobs": logprobs,
+            "stats": self.stats.to_dict(),
+        }
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,11 @@ def create_app(engine: Engine, settings: Settings | None = None) -> FastAPI:
 
     # FastAPI's own documentation pages would load scripts from elsewhere.
     app = FastAPI(
-        title="foredraft", docs_url=None, redoc_url=None, lifespan=lifespan, default_response_class=JsonResponse
+        title="foredraft",
+        docs_url=None,
+        redoc_url=None,
+        lifespan=lifespan,
+        default_response_class=JsonResponse,
     )
     app.add_middleware(Guard, settings.api_key, {*_PAGE, "/health", "/openapi.json"})
     for kind in (ApiError, HTTPException, RequestValidationError):

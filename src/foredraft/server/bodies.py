@@ -25,7 +25,9 @@ class Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if type(data) is dict else data
+        return (
+            {key: value for key, value in data.items() if value is not None} if type(data) is dict else data
+        )
 
 
 class TextPart(Part):
@@ -164,7 +166,9 @@ class Body(SamplingBody):
         """Each wrong key would be reported, at a cost."""
         objects = [data, data.get("logit_bias"), data.get("speculation")] if type(data) is dict else []
         if any(type(entry) is dict and len(entry) > settings.MAX_BIASES for entry in objects):
-            raise ValueError(f"logit_bias, like any object of parameters, may have {settings.MAX_BIASES} keys")
+            raise ValueError(
+                f"logit_bias, like any object of parameters, may have {settings.MAX_BIASES} keys"
+            )
         return data
 
 

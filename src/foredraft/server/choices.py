@@ -62,7 +62,13 @@ class ChatChoice(Choice):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(
-        self, engine: Engine, request: Request, index: int, tools: Collection[str], thinking: bool, one_call: bool
+        self,
+        engine: Engine,
+        request: Request,
+        index: int,
+        tools: Collection[str],
+        thinking: bool,
+        one_call: bool,
     ) -> None:
         super().__init__(engine, request, index)
         self._parser, self._one_call = ReplyParser(tools, thinking), one_call
@@ -115,7 +121,9 @@ class ChatChoice(Choice):
 
 
 def _texts(pieces: list[Piece]) -> Json:
-    content, reasoning = ("".join(p.text for p in pieces if p.kind == kind) for kind in ("content", "reasoning"))
+    content, reasoning = (
+        "".join(p.text for p in pieces if p.kind == kind) for kind in ("content", "reasoning")
+    )
     # Clients know reasoning by one name or the other.
     texts = {"content": content, "reasoning_content": reasoning, "reasoning": reasoning}
     return {name: text for name, text in texts.items() if text}

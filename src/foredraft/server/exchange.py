@@ -26,7 +26,9 @@ _STREAM_HEADERS = [
 
 
 class Exchange(Response):
-    def __init__(self, service: Service, body: Body, prompts: int, prepare: Callable[[], list[Choice]]) -> None:
+    def __init__(
+        self, service: Service, body: Body, prompts: int, prepare: Callable[[], list[Choice]]
+    ) -> None:
         super().__init__()
         self._service, self._asked, self._prompts, self._prepare = service, body, prompts, prepare
         self._outcomes: asyncio.Queue[tuple[Choice, Chunk | BaseException]] = asyncio.Queue()
@@ -70,9 +72,14 @@ class Exchange(Response):
 
     async def _stream(self, choices: Sequence[Choice], send: Send) -> None:
         async def event(data: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
+            await send(
+                {"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more}
+            )
 
-        head, with_usage = self._head(choices[0], choices[0].chunk_object), self._asked.stream_options.include_usage
+        head, with_usage = (
+            self._head(choices[0], choices[0].chunk_object),
+            self._asked.stream_options.include_usage,
+        )
         head |= {"usage": None} if with_usage else {}
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
@@ -91,7 +98,11 @@ class Exchange(Response):
                 raise ApiError.of(chunk)
             entry = choice.push(chunk)
             if self._asked.stream_options.include_drafts:
-                entry["round"] = {"pieces": chunk.pieces, "drafted_by": chunk.drafted_by, "drafted": chunk.drafted}
+                entry["round"] = {
+                    "pieces": chunk.pieces,
+                    "drafted_by": chunk.drafted_by,
+                    "drafted": chunk.drafted,
+                }
             yield entry
         self._ending = "answered"
 

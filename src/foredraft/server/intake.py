@@ -57,7 +57,9 @@ class Intake:
         if body.echo and body.logprobs is not None:
             raise ApiError(400, "a prompt's own logprobs are not computed; drop echo or logprobs", "echo")
         own = {"logprobs": body.logprobs, "json_schema": body.response_format.enforced()}
-        own["max_tokens"] = self._settings.sampling.get("max_tokens", max(_COMPLETION_TOKENS, body.min_tokens or 0))
+        own["max_tokens"] = self._settings.sampling.get(
+            "max_tokens", max(_COMPLETION_TOKENS, body.min_tokens or 0)
+        )
         choices: list[Choice] = []
         for prompt in prompts_of(body):
             self._check_length(prompt, "prompt")

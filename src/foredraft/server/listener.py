@@ -20,7 +20,9 @@ def bind(host: str, port: int) -> socket.socket:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot listen on {host}:{port} ({error}); choose another --host or --port") from None
+        raise InputError(
+            f"cannot listen on {host}:{port} ({error}); choose another --host or --port"
+        ) from None
     return bound
 
 

@@ -123,7 +123,9 @@ class ReplyParser:
         text = self._unread[start:].lstrip()
         try:
             value, end = STRICT.raw_decode(text)
-            calls = [self._call(entry, text[:end], bare) for entry in (value if type(value) is list else [value])]
+            calls = [
+                self._call(entry, text[:end], bare) for entry in (value if type(value) is list else [value])
+            ]
         except (ValueError, RecursionError):
             if self._ended:
                 return False

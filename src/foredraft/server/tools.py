@@ -42,7 +42,9 @@ class ToolPrompter:
             self.convention = "llama3"
         self._takes_system = "probe" in rendered([{"role": "system", "content": "probe"}, question])
 
-    def prompt(self, messages: Sequence[ChatMessage], tools: Sequence[Tool]) -> tuple[Messages, dict[str, Any]]:
+    def prompt(
+        self, messages: Sequence[ChatMessage], tools: Sequence[Tool]
+    ) -> tuple[Messages, dict[str, Any]]:
         """The messages to render, and the template's arguments."""
         listed = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
         plain = [_for_template(message) for message in messages]
@@ -71,7 +73,11 @@ def _call_for_template(call: ToolCall) -> dict[str, Any]:
     arguments = call.function.arguments
     if isinstance(arguments, str):
         arguments = parse_object(arguments or "{}", f'"arguments" of the call to {call.function.name}')
-    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.function.name, "arguments": arguments},
+    }
 
 
 def _calls_as_text(messages: Messages) -> Messages:
