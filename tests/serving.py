@@ -34,7 +34,7 @@ def wait_for(condition, seconds=60):
 class Server:
     def __init__(self, url, process=None):
         self.url, self.process = url, process
-        # The client then checks every response against the types that OpenAI generates from its specification.
+        # The client then checks every response against types made from OpenAI's specification.
         self.client = openai.OpenAI(
             base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=120, _strict_response_validation=True
         )

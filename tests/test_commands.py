@@ -9,6 +9,7 @@ from dataclasses import fields
 import pytest
 from support import PLAIN, SMALL, edit_config, real_engine, user
 
+import foredraft
 from foredraft import Engine, Sampling, Speculation
 from foredraft.cli.flags import SamplingFlags, SpeculationFlags
 from foredraft.cli.terminal import inert
@@ -133,3 +134,34 @@ def test_the_library_needs_no_pytorch(tiny):
     program = "import sys, foredraft; foredraft.Engine.load(sys.argv[1]).generate('a')"
     program += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program, tiny], check=True)
+
+
+def test_a_chat_that_outgrows_the_context_drops_its_oldest_turns(tiny):
+    flags = ("--model", tiny, "--system", "s" * 100, "--max-tokens", 20, "--regex", "r{20}")
+    done = run("chat", *flags, stdin="".join(f"{letter * 100}\n" for letter in "abcde"))
+    turns = [tuple(map(int, counts)) for counts in re.findall(r"\((\d+) of (\d+) prompt", done.stderr)]
+    assert done.stdout == ("r" * 20 + "\n") * 5 and done.stderr.count("its oldest turn is dropped") == 3
+    assert turns[1][1] == turns[4][1] <= 512 - 20 and turns[4][0] > 100  # the system message stays
+
+
+def test_a_schema_inline_or_from_a_file(tiny, tmp_path):
+    (tmp_path / "schema.json").write_text(schema := '{"const": [1, "é"]}', encoding="utf-16")
+    for given in (schema, tmp_path / "schema.json"):
+        done = run("generate", "hi", "--model", tiny, "--json-schema", given)
+        assert done.stdout == '[1, "é"]\n' and done.stderr.count("Drafting with n-grams alone") == 1
+
+
+@pytest.mark.parametrize("arguments", [("hi",), ("hi", "--json"), ("--input", "-")])
+def test_a_closed_pipe_is_left_quietly(tiny, arguments):
+    command = [sys.executable, "-m", "foredraft", "generate", "--model", tiny, "--draft", tiny, *arguments]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    process.stdout.close()
+    process.stdout = None
+    assert all(line.startswith(b"Loading") for line in process.communicate(b"hi")[1].splitlines())
+
+
+def test_help_and_the_version_load_nothing_heavy():
+    assert run("--version").stdout == f"foredraft {foredraft.__version__}\n"
+    program = "import sys, foredraft.cli.main; assert not {'numpy', 'tokenizers', 'jinja2'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert all(getattr(foredraft, name) for name in foredraft.__all__)

@@ -196,3 +196,46 @@ def test_a_failing_stop_check_harms_only_its_own_request():
     good = engine.generate([0], Sampling(0, max_tokens=20), Speculation())
     assert isinstance(bad.error, ZeroDivisionError)
     assert good.token_ids == list(range(1, 21))
+
+
+class Treacherous(Drafter):
+    """Fails, at some stage, for any request whose prompt is [6]."""
+
+    name = "treacherous"
+
+    def __init__(self, stage):
+        self.stage = stage
+
+    def fail(self, stage, request):
+        if stage == self.stage and request.tokens[: request.stats.prompt_tokens] == [6]:
+            raise KeyError(stage)
+
+    def read_prompt(self, request):
+        self.fail("prompt", request)
+
+    def propose(self, frontier):
+        for tree, _ in frontier:
+            self.fail("propose", tree.request)
+        return [None for _, nodes in frontier for _ in nodes]
+
+    def commit(self, tree, path):
+        self.fail("commit", tree.request)
+
+
+@given(
+    jobs=st.lists(st.tuples(prompts | st.just([6]), samplings, speculations), min_size=2, max_size=5),
+    stage=st.sampled_from(["prompt", "propose", "commit"]),
+)
+def test_a_drafter_that_raises_fails_only_the_request_that_it_raises_for(jobs, stage):
+    target = ToyTarget(LOGITS, VOCAB, 400)
+    engine = ToyEngine(target, [Treacherous(stage), *drafters()], end_tokens=[END])
+    streamed = {engine.add(*job): [] for job in jobs}
+    for _ in range(1000):
+        engine.core.step()
+        for request, tokens in streamed.items():
+            while request.outbox:
+                tokens += request.outbox.popleft().token_ids
+    assert not target.live
+    for (request, tokens), (prompt, sampling, _) in zip(streamed.items(), jobs, strict=True):
+        if prompt != [6] or not isinstance(request.error, KeyError):
+            assert request.error is None and tokens == decode_plainly(prompt, sampling)

@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,12 @@ def test_examples_run(page):
         names = {}
         exec(example, names)
         assert names["reply"].text
+
+
+def test_the_example_drafter():
+    names = runpy.run_path(ROOT / "examples/alphabet_drafter.py")
+    assert names["reply"].token_ids == names["plain"].token_ids
+    assert names["reply"].stats.accepted_by["alphabet"] > 5
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)

@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import multiprocessing
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,6 +82,44 @@ def test_threads_get_their_own_replies(engine):
     assert [reply.token_ids for reply in replies] == [
         engine.generate(*job[:2], PLAIN).token_ids for job in jobs
     ]
+
+
+def in_a_fork(work):
+    def report():
+        try:
+            theirs.send(work())
+        except InputError as error:
+            theirs.send(str(error))
+
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=report)
+    child.start()
+    try:
+        assert ours.poll(30)
+        return ours.recv()
+    finally:
+        child.kill()
+
+
+def test_a_fork_gets_the_right_reply_or_a_clear_error(tiny):
+    def reply(engine):
+        return engine.generate("a", seeded(0), FIXED).token_ids
+
+    engine, on_torch = Engine.load(tiny, tiny, threads=3), Engine.load(tiny, backend="torch")
+    expected = reply(engine)
+    assert in_a_fork(lambda: reply(engine)) == expected
+    assert "PyTorch" in in_a_fork(lambda: reply(on_torch))
+
+    inside, forked = threading.Event(), threading.Event()
+    holding = seeded(1, stop_check=lambda ids: inside.set() or forked.wait())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(engine.generate, "b", holding)
+        inside.wait()
+        try:
+            assert "was running when the process forked" in in_a_fork(lambda: reply(engine))
+        finally:
+            forked.set()
+    assert reply(engine) == expected
 
 
 def test_a_batch_larger_than_the_cache(tiny):

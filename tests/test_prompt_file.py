@@ -4,7 +4,7 @@ import pytest
 from support import user
 
 from foredraft import InputError
-from foredraft.prompt_file import read_prompts
+from foredraft.prompt_file import BadRecord, read_entries, read_prompts
 
 TEXTS = ["Café?", "Two\u2028parts"]
 RECORDS = [{"prompt": text} for text in TEXTS]
@@ -66,3 +66,19 @@ def test_a_repeated_prompt_and_a_system_key_are_understood(tmp_path):
     (tmp_path / "file").write_text(json.dumps(records))
     found = [record.messages for record in read_prompts(tmp_path / "file")]
     assert found == [turns, [{"role": "system", "content": "Be brief."}, *turns]]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("bad", ['{"prompt": "a",', "oops", '{\n  "prompt": ?\n}', '{"prompt": "a"} x', "[" * 9999], ids=len)
+def test_reading_goes_on_after_a_bad_record(tmp_path, bad, indent):
+    good = json.dumps({"id": "good", "prompt": "a"}, indent=indent)
+    (tmp_path / "file.jsonl").write_text(f"{good}\n{bad}\n{good}\n{bad}")
+    entries = read_entries(tmp_path / "file.jsonl")
+    assert [entry.id for entry in entries].count("good") == 2
+    assert sum(isinstance(entry, BadRecord) for entry in entries) == 2
+
+
+def test_a_broken_array_is_refused_whole(tmp_path):
+    (tmp_path / "file").write_text('[\n{"prompt": "a"},\n{"prompt" "b"},\n{"prompt": "c"}\n]')
+    with pytest.raises(InputError, match="line 3"):
+        read_entries(tmp_path / "file")

@@ -72,7 +72,8 @@ def test_no_text_depends_on_where_its_pieces_end(text, thinking):
 
 TURNS = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}"
-    "{% for c in m.tool_calls %}[{{ c.function.name }} {{ c.function.arguments.n }}]{% endfor %}</s>{% endfor %}"
+    "{% for c in m.tool_calls %}[{{ c.function.name }} {{ c.function.arguments.n }}]{% endfor %}"
+    "</s>{% endfor %}"
 )
 NAMES = "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}"
 TAGGED = NAMES + "in <tool_call> tags" + TURNS + "<s>assistant:"

@@ -12,6 +12,7 @@ __all__ = [
     "Chunk",
     "Drafter",
     "Engine",
+    "Frontier",
     "Guess",
     "InputError",
     "Node",
@@ -24,7 +25,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from foredraft.decoding.protocols import Drafter
+    from foredraft.decoding.protocols import Drafter, Frontier
     from foredraft.decoding.tree import Guess, Node, Tree
     from foredraft.engine import Engine
 else:
@@ -33,5 +34,5 @@ else:
         """These come on first use, so that the command line's help does not wait for NumPy."""
         if name not in __all__:
             raise AttributeError(f"module 'foredraft' has no attribute {name!r}")
-        module = {"Engine": "engine", "Drafter": "decoding.protocols"}.get(name, "decoding.tree")
-        return vars(import_module(f"foredraft.{module}"))[name]
+        modules = {"Engine": "engine", "Drafter": "decoding.protocols", "Frontier": "decoding.protocols"}
+        return vars(import_module(f"foredraft.{modules.get(name, 'decoding.tree')}"))[name]

@@ -35,7 +35,7 @@ def answer_all(
     engine: Engine, entries: Iterable[Entry], defaults: Defaults
 ) -> Iterator[tuple[Entry, Reply | str]]:
     """Each entry with its reply, or with what was wrong with it, in the order in which they finish."""
-    waiting, unfinished, asked = iter(entries), list[Request](), dict[Request, Entry]()
+    waiting, unfinished, asked = iter(entries), list[Request](), dict[Request, PromptRecord]()
     try:
         while True:
             while len(unfinished) < MAX_BATCH and (entry := next(waiting, None)):

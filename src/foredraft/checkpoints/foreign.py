@@ -17,7 +17,7 @@ def refuse_other_forms(name: str, folder: Path) -> None:
             read_settings(folder / "adapter_config.json").get("base_model_name_or_path") or "its base model"
         )
         raise InputError(
-            f"{name} is a LoRA adapter; merge it into {base} with PEFT's merge_and_unload, and give the result"
+            f"{name} is a LoRA adapter; merge it into {base} with PEFT's merge_and_unload, and give that"
         )
     if "gguf" in Path(name).name.lower() or (folder.is_dir() and any(folder.glob("*.[gG][gG][uU][fF]"))):
         raise InputError(f"{name} is in GGUF form; {_ORIGINAL}")

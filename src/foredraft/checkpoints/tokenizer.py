@@ -47,7 +47,7 @@ class Tokenizer:
         """A `tokenizer.json` that has one more token, and that token's id."""
         copy = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         copy.add_special_tokens([special_token])
-        return copy.to_str(), copy.token_to_id(special_token)
+        return copy.to_str(), copy.encode(special_token, add_special_tokens=False).ids[-1]
 
     def encode(self, text: str) -> list[int]:
         """The ids of this text and nothing else."""

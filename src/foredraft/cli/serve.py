@@ -40,7 +40,7 @@ def serve(
         served_model_name, api_key, max_queue, decoding.given(), vars(speculation.speculation())
     )
     bound = listener.bind(host, port)
-    address, port, url = *bound.getsockname()[:2], listener.url_of(bound)
+    (address, port), url = bound.getsockname()[:2], listener.url_of(bound)
     if api_key is None and not ipaddress.ip_address(address).is_loopback:
         warnings.warn("whoever can reach this machine can use the server; set --api-key", stacklevel=1)
 

@@ -58,7 +58,7 @@ class Exchange(Response):
             choices = await anyio.to_thread.run_sync(self._prepare)
             try:
                 for choice in choices:
-                    service.driver.add(choice.request, partial(loop.call_soon_threadsafe, self._put(choice)))
+                    service.driver.add(choice.request, partial(self._deliver, loop, choice))
                 if self._asked.stream:
                     return await self._stream(choices, send)
                 async for _ in self._entries(choices):
@@ -106,8 +106,9 @@ class Exchange(Response):
             yield entry
         self._ending = "answered"
 
-    def _put(self, choice: Choice) -> Callable[[Chunk | BaseException], None]:
-        return lambda outcome: self._outcomes.put_nowait((choice, outcome))
+    def _deliver(self, loop: asyncio.AbstractEventLoop, choice: Choice, outcome: Chunk | BaseException) -> None:
+        """Called on the driver's thread."""
+        loop.call_soon_threadsafe(self._outcomes.put_nowait, (choice, outcome))
 
     def _head(self, choice: Choice, kind: str) -> Json:
         name = f"{choice.prefix}-{secrets.token_hex(12)}"

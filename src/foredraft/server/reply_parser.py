@@ -27,7 +27,7 @@ class _Wait(Exception):
 class ReplyParser:
     """Each state reads what it can of the unread text, and returns the next state.
 
-    A call is given when its JSON is whole. One that is malformed, cut off, or to an unknown tool stays content.
+    A call is given when its JSON is whole. One that is malformed, cut off or to an unknown tool stays text.
     """
 
     def __init__(self, tools: Collection[str], thinking: bool) -> None:

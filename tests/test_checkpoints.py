@@ -1,0 +1,128 @@
+"""Checkpoints as people find and save them, and the choice of a drafter."""
+
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+from architectures import greedy, make_family
+from support import MEDIUM, SMALL, edit_config, make_checkpoint, user
+from test_commands import run
+from test_other_heads import Case
+from test_text import sentencepiece_tokenizer
+
+from foredraft import Engine, InputError, Sampling
+from foredraft.checkpoints.checkpoint import Checkpoint, Description
+from foredraft.checkpoints.draft import find_draft
+
+GREEDY = Sampling(0, max_tokens=12, ignore_eos=True)
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+
+
+def shouted(value):
+    return {key.upper(): shouted(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_however_they_were_saved(tmp_path, family, encoding):
+    make_family(tmp_path, family, conv_L_cache=4) if family == "lfm2" else make_checkpoint(tmp_path, shard_size="40KB")
+    edit_config(tmp_path, "generation_config.json", eos_token_id=[2, 40])
+    expected = Engine.load(tmp_path).generate(user("hi"), GREEDY).token_ids
+    for path in tmp_path.glob("*.json"):
+        values = json.loads(path.read_text())
+        text = json.dumps(shouted(values) if "config" in path.name else values, indent=1)
+        path.write_bytes(f"\n{text}\n\n".replace("\n", "\r\n").encode(encoding))
+    engine = Engine.load(tmp_path)
+    assert engine.generate(user("hi"), GREEDY).token_ids == expected and engine.end_tokens == {2, 40}
+
+
+def test_a_key_given_twice_is_named(tiny_copy):
+    edit_config(tiny_copy, Hidden_Size=8)
+    with pytest.raises(InputError, match='"Hidden_Size" is given twice'):
+        Engine.load(tiny_copy)
+
+
+def test_a_sentencepiece_model_with_padding_shards_and_no_template(tmp_path):
+    reference = make_checkpoint(tmp_path, dtype=torch.float32, shard_size="40KB", vocab_size=288)
+    (tokenizer := sentencepiece_tokenizer()).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").unlink()
+    prompt = tokenizer.encode("a 語").ids
+    assert Engine.load(tmp_path, backend="torch").generate("a 語", GREEDY).token_ids == greedy(reference, prompt, 12)
+    spaced = ("--logit-bias", f"{tokenizer.token_to_id('▁a')}=99", "--max-tokens", 2)
+    assert run("generate", "a 語", "--model", tmp_path, *spaced).stdout == " a a\n"
+    assert "no chat template" in run("chat", "--model", tmp_path, status=2).stderr
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize(
+    ("files", "remedy"),
+    [
+        ({"model.safetensors": POINTER}, "git lfs pull"),
+        ({"tokenizer.json": POINTER}, "git lfs pull"),
+        ({"model.safetensors": None, "model-q4.GGUF": "GGUF"}, "GGUF form; give the unquantized"),
+        ({"config.json": None, "model.gguf": "GGUF"}, "GGUF form; give the unquantized"),
+        ({"config.json": '{"quantization_config": {"quant_method": "gptq"}}'}, "GPTQ.*give the unquantized"),
+        ({"config.json": '{"quantization_config": {"quant_method": "awq"}}'}, "AWQ.*give the unquantized"),
+        ({"config.json": None, "adapter_config.json": '{"base_model_name_or_path": "a/b"}'}, "merge it into a/b"),
+        ({"model.safetensors": None, "adapter_config.json": "{}"}, "LoRA adapter; merge"),
+    ],
+)
+def test_another_form_gets_one_line_with_the_remedy(tiny_copy, files, remedy, backend):
+    for name, text in files.items():
+        (tiny_copy / name).unlink() if text is None else (tiny_copy / name).write_text(text)
+    for name in (tiny_copy, *tiny_copy.glob("*.gguf")):
+        with pytest.raises(InputError, match=remedy) as caught:
+            Engine.load(name, backend=backend)
+        assert "\n" not in str(caught.value)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Folders in it are models on a hub. `hub/fetched` lists what was downloaded."""
+    root = tmp_path / "hub"
+
+    def download(name, allow_patterns, **_):
+        if name == "closed/model":
+            raise Exception.__new__(huggingface_hub.errors.GatedRepoError)
+        if not (root / name).exists():
+            raise Exception.__new__(huggingface_hub.errors.RepositoryNotFoundError)
+        (folder := root / "fetched" / name).mkdir(parents=True, exist_ok=True)
+        for file in allow_patterns:
+            if (root / name / file).exists():
+                shutil.copy(root / name / file, folder)
+        return folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    return root
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_a_pair_is_checked_before_any_weights_are_downloaded(tiny, hub, backend):
+    for name in ("fine", "huge", "alien"):
+        shutil.copytree(tiny, hub / "some" / name)
+    edit_config(hub / "some/huge", intermediate_size=2**23, num_hidden_layers=400)
+    sentencepiece_tokenizer().save(str(hub / "some/alien/tokenizer.json"))
+    causes = {"some/huge": "GB", "some/alien": "tokenizer", "closed/model": "accept its terms", "some/fien": "spelling"}
+    for draft, cause in causes.items():
+        with pytest.raises(InputError, match=cause):
+            Engine.load("some/fine", draft, backend)
+    assert not list((hub / "fetched").rglob("*.safetensors"))
+    assert Engine.load("some/fine", "some/fine", backend).generate("a", GREEDY).token_ids
+
+
+def test_auto_takes_own_mtp_layers_then_a_sibling_then_nothing(tiny, tmp_path):
+    case = Case("qwen qwen3", tmp_path)
+    case.publish()
+    assert Engine.load(case.folder, "auto").setup.draft == "mtp"
+    assert "--draft auto, which adds its own MTP" in run("generate", "a", "--model", case.folder, "--max-tokens", 1).stderr
+    assert find_draft(Checkpoint(Description(MEDIUM)), "auto").name == SMALL
+    with pytest.warns(UserWarning, match="n-grams alone.*no known small sibling"):
+        assert Engine.load(tiny, "auto").setup.draft is None
+
+
+def test_auto_passes_over_a_sibling_with_another_tokenizer(tiny_copy):
+    edit_config(tiny_copy, vocab_size=49152, hidden_size=2048)
+    with pytest.warns(UserWarning, match="another tokenizer"):
+        assert find_draft(Checkpoint(Description(tiny_copy)), "auto") is None
