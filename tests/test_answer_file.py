@@ -30,14 +30,30 @@ def test_lines_keep_their_ids_and_options_and_a_bad_one_stops_no_other(tiny, tmp
     lines = [
         {"id": "a", "prompt": "one", "Max_Tokens": 3, "note": "unused"},
         '{"id": "torn", "prompt": ',
-        {"prompt": "two", "options": {"temperature": 1, "seed": 4, "logit_bias": {"9": 2}}, "policy": "fixed"},
+        {
+            "prompt": "two",
+            "options": {"temperature": 1, "seed": 4, "logit_bias": {"9": 2}},
+            "policy": "fixed",
+        },
         {"id": 7, "prompt": "three", "temperature": -1},
         {"id": 8, "prompt": "a" * 600},
         {"id": 9, "text": "no prompt"},
         {"id": "a", "prompt": "four", "regex": "x{4}"},
     ]
     write(source, *lines)
-    command = ("generate", "--model", tiny, "--max-tokens", 6, "--system", "S", "--input", source, "--output", output)
+    command = (
+        "generate",
+        "--model",
+        tiny,
+        "--max-tokens",
+        6,
+        "--system",
+        "S",
+        "--input",
+        source,
+        "--output",
+        output,
+    )
     assert "ignored: note" in run(*command).stderr
 
     def plain(text, **options):
@@ -46,7 +62,11 @@ def test_lines_keep_their_ids_and_options_and_a_bad_one_stops_no_other(tiny, tmp
 
     found = answers(output)
     assert sorted((str(a["id"]), a["text"]) for a in found if "text" in a) == sorted(
-        [("a", plain("one", temperature=0, max_tokens=3)), ("3", plain("two", seed=4, max_tokens=6, logit_bias={9: 2})), ("a", "xxxx")]
+        [
+            ("a", plain("one", temperature=0, max_tokens=3)),
+            ("3", plain("two", seed=4, max_tokens=6, logit_bias={9: 2})),
+            ("a", "xxxx"),
+        ]
     )
     errors = {answer["id"]: answer["error"] for answer in found if "error" in answer}
     causes = {2: "line 2: not valid JSON", 7: "line 4: temperature", 8: "line 5: the prompt has", 9: "line 6"}
@@ -57,7 +77,9 @@ def test_lines_keep_their_ids_and_options_and_a_bad_one_stops_no_other(tiny, tmp
     assert "other options" in run(*command, "--seed", 1, status=2).stderr and output.read_bytes() == before
     write(source, lines[0], {"id": "mended", "prompt": "five"}, *lines[2:])
     run(*command)
-    assert answers(output)[:-1] == [a for a in found if a["id"] != 2] and answers(output)[-1]["id"] == "mended"
+    assert (
+        answers(output)[:-1] == [a for a in found if a["id"] != 2] and answers(output)[-1]["id"] == "mended"
+    )
 
 
 def test_a_killed_run_resumes_with_none_lost_or_doubled(tiny, tmp_path):
@@ -71,7 +93,9 @@ def test_a_killed_run_resumes_with_none_lost_or_doubled(tiny, tmp_path):
     assert output.read_bytes().count(b"\n") < 300
     run(*command)
     whole = [json.loads(line) for line in run(*command[:-2]).stdout.split("\n")[:-1]]
-    assert sorted((a["id"], a["text"]) for a in answers(output)) == sorted((a["id"], a["text"]) for a in whole)
+    assert sorted((a["id"], a["text"]) for a in answers(output)) == sorted(
+        (a["id"], a["text"]) for a in whole
+    )
     assert sorted(answer["id"] for answer in whole) == list(range(1, 301))
 
 
@@ -89,7 +113,11 @@ def test_a_file_cut_anywhere_keeps_its_whole_lines(tmp_path_factory, texts, shar
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"my notes", "not one of"), (b'{"prompt": "a"}\n', "not one of"), (b'{"format_version": 2, "key": "k"}', "upgrade")],
+    [
+        (b"my notes", "not one of"),
+        (b'{"prompt": "a"}\n', "not one of"),
+        (b'{"format_version": 2, "key": "k"}', "upgrade"),
+    ],
 )
 def test_another_file_is_left_alone(tmp_path, content, cause):
     (tmp_path / "out").write_bytes(content)

@@ -54,7 +54,8 @@ def test_options(kind, name, value):
         (([1.0],), "1.0"),
         (("\ud800",), "Unicode"),
         (([{"content": "a"}],), "role"),
-        ((user([{"type": "image_url"}]),), "content"),
+        ((user([{"type": "audio"}]),), "content"),
+        ((user([{"type": "image_url"}]),), "reads no images"),
         (("a", Sampling(logit_bias={259: 1})), "logit_bias"),
         (("a", Sampling(stop_token_ids=[259])), "stop_token_ids"),
         (("a", Sampling(regex="(")), "regex"),
@@ -132,7 +133,7 @@ def test_a_missing_or_truncated_file(tiny_copy, file, kept):
 def test_a_config_is_refused_by_name(tiny_copy, change, cause):
     edit_config(tiny_copy, **change)
     with pytest.raises(InputError, match=cause):
-        Engine.load(tiny_copy)
+        Engine.load(tiny_copy, backend="native")
 
 
 def test_an_unknown_config_key_is_named(tiny_copy):

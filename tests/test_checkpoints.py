@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from unittest.mock import MagicMock
 
 import huggingface_hub
 import pytest
 import torch
 from architectures import greedy, make_family
+from huggingface_hub import errors
 from support import MEDIUM, SMALL, edit_config, make_checkpoint, user
 from test_commands import run
 from test_other_heads import Case
@@ -27,7 +29,9 @@ def shouted(value):
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_configs_however_they_were_saved(tmp_path, family, encoding):
-    make_family(tmp_path, family, conv_L_cache=4) if family == "lfm2" else make_checkpoint(tmp_path, shard_size="40KB")
+    make_family(tmp_path, family, conv_L_cache=4) if family == "lfm2" else make_checkpoint(
+        tmp_path, shard_size="40KB"
+    )
     edit_config(tmp_path, "generation_config.json", eos_token_id=[2, 40])
     expected = Engine.load(tmp_path).generate(user("hi"), GREEDY).token_ids
     for path in tmp_path.glob("*.json"):
@@ -49,7 +53,9 @@ def test_a_sentencepiece_model_with_padding_shards_and_no_template(tmp_path):
     (tokenizer := sentencepiece_tokenizer()).save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").unlink()
     prompt = tokenizer.encode("a 語").ids
-    assert Engine.load(tmp_path, backend="torch").generate("a 語", GREEDY).token_ids == greedy(reference, prompt, 12)
+    assert Engine.load(tmp_path, backend="torch").generate("a 語", GREEDY).token_ids == greedy(
+        reference, prompt, 12
+    )
     spaced = ("--logit-bias", f"{tokenizer.token_to_id('▁a')}=99", "--max-tokens", 2)
     assert run("generate", "a 語", "--model", tmp_path, *spaced).stdout == " a a\n"
     assert "no chat template" in run("chat", "--model", tmp_path, status=2).stderr
@@ -65,7 +71,10 @@ def test_a_sentencepiece_model_with_padding_shards_and_no_template(tmp_path):
         ({"config.json": None, "model.gguf": "GGUF"}, "GGUF form; give the unquantized"),
         ({"config.json": '{"quantization_config": {"quant_method": "gptq"}}'}, "GPTQ.*give the unquantized"),
         ({"config.json": '{"quantization_config": {"quant_method": "awq"}}'}, "AWQ.*give the unquantized"),
-        ({"config.json": None, "adapter_config.json": '{"base_model_name_or_path": "a/b"}'}, "merge it into a/b"),
+        (
+            {"config.json": None, "adapter_config.json": '{"base_model_name_or_path": "a/b"}'},
+            "merge it into a/b",
+        ),
         ({"model.safetensors": None, "adapter_config.json": "{}"}, "LoRA adapter; merge"),
     ],
 )
@@ -85,9 +94,9 @@ def hub(tmp_path, monkeypatch):
 
     def download(name, allow_patterns, **_):
         if name == "closed/model":
-            raise Exception.__new__(huggingface_hub.errors.GatedRepoError)
+            raise errors.GatedRepoError("403", response=MagicMock())
         if not (root / name).exists():
-            raise Exception.__new__(huggingface_hub.errors.RepositoryNotFoundError)
+            raise errors.RepositoryNotFoundError("404", response=MagicMock())
         (folder := root / "fetched" / name).mkdir(parents=True, exist_ok=True)
         for file in allow_patterns:
             if (root / name / file).exists():
@@ -104,7 +113,12 @@ def test_a_pair_is_checked_before_any_weights_are_downloaded(tiny, hub, backend)
         shutil.copytree(tiny, hub / "some" / name)
     edit_config(hub / "some/huge", intermediate_size=2**23, num_hidden_layers=400)
     sentencepiece_tokenizer().save(str(hub / "some/alien/tokenizer.json"))
-    causes = {"some/huge": "GB", "some/alien": "tokenizer", "closed/model": "accept its terms", "some/fien": "spelling"}
+    causes = {
+        "some/huge": "GB",
+        "some/alien": "tokenizer",
+        "closed/model": "accept its terms",
+        "some/fien": "spelling",
+    }
     for draft, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             Engine.load("some/fine", draft, backend)
@@ -116,7 +130,10 @@ def test_auto_takes_own_mtp_layers_then_a_sibling_then_nothing(tiny, tmp_path):
     case = Case("qwen qwen3", tmp_path)
     case.publish()
     assert Engine.load(case.folder, "auto").setup.draft == "mtp"
-    assert "--draft auto, which adds its own MTP" in run("generate", "a", "--model", case.folder, "--max-tokens", 1).stderr
+    assert (
+        "--draft auto, which adds its own MTP"
+        in run("generate", "a", "--model", case.folder, "--max-tokens", 1).stderr
+    )
     assert find_draft(Checkpoint(Description(MEDIUM)), "auto").name == SMALL
     with pytest.warns(UserWarning, match="n-grams alone.*no known small sibling"):
         assert Engine.load(tiny, "auto").setup.draft is None

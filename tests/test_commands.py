@@ -162,6 +162,8 @@ def test_a_closed_pipe_is_left_quietly(tiny, arguments):
 
 def test_help_and_the_version_load_nothing_heavy():
     assert run("--version").stdout == f"foredraft {foredraft.__version__}\n"
-    program = "import sys, foredraft.cli.main; assert not {'numpy', 'tokenizers', 'jinja2'} & sys.modules.keys()"
+    program = (
+        "import sys, foredraft.cli.main; assert not {'numpy', 'tokenizers', 'jinja2'} & sys.modules.keys()"
+    )
     subprocess.run([sys.executable, "-c", program], check=True)
     assert all(getattr(foredraft, name) for name in foredraft.__all__)

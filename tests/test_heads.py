@@ -137,7 +137,7 @@ def test_an_incomplete_head_is_refused(deep, tmp_path, missing):
         ({"eagle_config": {"fc_norm": True}}, {}, "lacks the tensor fc_norm"),
         ({"norm_before_fc": True}, {}, "lacks the tensor input_norm"),
         ({"norm_before_fc": True, "fc_norm": True}, {}, "exclude each other"),
-        ({"speculators_model_type": "dflash"}, {}, "dflash"),
+        ({"speculators_model_type": "medusa"}, {}, "medusa"),
         ({"foredraft": {"format_version": 2}}, {}, "a later foredraft"),
         ({}, {"input_norm.weight": torch.ones(216)}, "does not explain"),
         ({}, {"d2t": torch.arange(200)}, "d2t must hold offsets"),

@@ -111,7 +111,9 @@ def make(folder, family):
 
 
 def picture(seed):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (48, 64, 3), np.uint8))
+    """Noise over a colour of its own, which survives pooling."""
+    noise = np.random.default_rng(seed).integers(0, 100, (48, 64, 3), np.uint8)
+    return Image.fromarray(noise + 150 * np.eye(3, dtype=np.uint8)[seed % 3])
 
 
 def asking(*images):

@@ -45,6 +45,17 @@ def test_a_fault_fails_a_test(tmp_path, fault):
     path = shutil.copytree(Path(foredraft.__file__).parent, tmp_path / "foredraft") / file
     assert path.read_text().count(right) == 1
     path.write_text(path.read_text().replace(right, wrong))
-    command = [sys.executable, "-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", Path(__file__).with_name(tests)]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-x",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        Path(__file__).with_name(tests),
+    ]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
+    )
     assert done.returncode == pytest.ExitCode.TESTS_FAILED and "assert" in done.stdout.lower(), done.stdout

@@ -1,10 +1,12 @@
 """The official client against `foredraft serve` with SmolLM2: alone, and as two Ray replicas."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
+import psutil
 import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
@@ -30,8 +32,8 @@ MODELS = ("--model", SMALL, "--draft", SMALL, "--draft-weights", "q4")
 
 @pytest.fixture(scope="module", params=["alone", pytest.param("replicas", marks=pytest.mark.slow)])
 def server(request):
-    if request.param == "replicas":
-        pytest.importorskip("ray")
+    if request.param == "replicas" and len(socket.if_nameindex()) > 1:
+        pytest.skip("scripts/test-replicas runs these, where Ray can reach nothing but loopback")
     flags = ("--replicas", 2, "--threads", 1) if request.param == "replicas" else ()
     with as_a_command(*MODELS, *flags, seconds=300) as running:
         running.replicated = bool(flags)
@@ -242,7 +244,6 @@ def test_a_dropped_stream_is_freed(server):
 def test_requests_succeed_again_after_a_replica_is_killed(server):
     if not server.replicated:
         pytest.skip("it has no replicas")
-    import psutil
 
     def replicas():
         family = psutil.Process(server.process.pid).children(recursive=True)

@@ -69,7 +69,9 @@ def test_a_repeated_prompt_and_a_system_key_are_understood(tmp_path):
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-@pytest.mark.parametrize("bad", ['{"prompt": "a",', "oops", '{\n  "prompt": ?\n}', '{"prompt": "a"} x', "[" * 9999], ids=len)
+@pytest.mark.parametrize(
+    "bad", ['{"prompt": "a",', "oops", '{\n  "prompt": ?\n}', '{"prompt": "a"} x', "[" * 9999], ids=len
+)
 def test_reading_goes_on_after_a_bad_record(tmp_path, bad, indent):
     good = json.dumps({"id": "good", "prompt": "a"}, indent=indent)
     (tmp_path / "file.jsonl").write_text(f"{good}\n{bad}\n{good}\n{bad}")

@@ -63,7 +63,7 @@ def test_greedy_ids_are_transformers_on_published_weights(name, device):
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     encode = transformers.AutoTokenizer.from_pretrained(name).encode
     prompts = [encode("The river"), encode("In 1969, two people walked on")]
-    assert check_every_way(name, reference, prompts, 9, device).target.scores_trees
+    assert check_every_way(name, reference, prompts, 11, device).target.scores_trees
 
 
 @pytest.mark.parametrize(

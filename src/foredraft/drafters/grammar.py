@@ -4,7 +4,7 @@ import numpy as np
 
 from foredraft.decoding.protocols import Drafter, Frontier
 from foredraft.decoding.request import Request
-from foredraft.decoding.tree import Guess
+from foredraft.decoding.tree import Guess, Node
 
 
 class GrammarDrafter(Drafter):
@@ -14,8 +14,12 @@ class GrammarDrafter(Drafter):
         return request.sampling.constrained
 
     def propose(self, frontier: Frontier) -> list[Guess | None]:
-        masks = (tree.request.sampler.allowed(node.path()) for tree, nodes in frontier for node in nodes)
-        return [
-            Guess([int(mask.argmax())], [1.0]) if mask is not None and np.count_nonzero(mask) == 1 else None
-            for mask in masks
-        ]
+        return [_forced(tree.request, node) for tree, nodes in frontier for node in nodes]
+
+
+def _forced(request: Request, node: Node) -> Guess | None:
+    allowed = request.sampler.allowed(node.path())
+    if allowed is None or np.count_nonzero(allowed) != 1:
+        return None
+    token = int(allowed.argmax())
+    return None if token in request.end_tokens else Guess([token], [1.0])  # a whole grammar needs no end token

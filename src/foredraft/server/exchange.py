@@ -106,7 +106,9 @@ class Exchange(Response):
             yield entry
         self._ending = "answered"
 
-    def _deliver(self, loop: asyncio.AbstractEventLoop, choice: Choice, outcome: Chunk | BaseException) -> None:
+    def _deliver(
+        self, loop: asyncio.AbstractEventLoop, choice: Choice, outcome: Chunk | BaseException
+    ) -> None:
         """Called on the driver's thread."""
         loop.call_soon_threadsafe(self._outcomes.put_nowait, (choice, outcome))
 
