@@ -51,7 +51,10 @@ def ask(request, server):
         assert [chunk.usage is None for chunk in chunks] == [bool(chunk.choices) for chunk in chunks]
         for chunk in chunks:
             state.handle_chunk(chunk)
-        return state.current_completion_snapshot
+        reply = state.current_completion_snapshot
+        for last in (choice for chunk in chunks for choice in chunk.choices if choice.finish_reason):
+            reply.choices[last.index].speculation = last.speculation
+        return reply
 
     return server.chat if request.param == "whole" else streamed
 
@@ -88,7 +91,7 @@ def test_choice_i_has_the_seed_plus_i_and_every_option_counts(ask):
 
 
 def test_a_stop_string_ends_a_drafted_run(ask):
-    messages = user("Count on from here to 30: 1, 2, 3, 4, 5, 6, 7")
+    messages = user("Repeat this: 1, 2, 3, 4, 5, 6, 7")
     expected = plainly(messages, temperature=0, max_tokens=40, stop=", 4")
     (choice,) = ask(
         messages, stop=", 4", max_tokens=40, extra_body={"speculation": {"policy": "fixed"}}
@@ -162,6 +165,7 @@ def test_a_tool_is_called_and_its_result_is_read(ask):
     assert answer.message.content and not answer.message.tool_calls
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions(server):
     create, prompts = server.client.completions.create, ["Once upon", "1, 2, 3,"]
     options = {"model": server.model, "prompt": prompts, "n": 2, "seed": 1, "temperature": 1, "logprobs": 2}

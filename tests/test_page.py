@@ -45,7 +45,7 @@ def test_a_reply_is_coloured_replayed_and_stays_text(page):
     page.get_by_role("button", name="Replay without drafts").click()
     expect(page.locator(".verdict")).to_contain_text("The same text. Drafts ran at")
     drafted, plain = page.locator(".reply").all()
-    assert "<img" in drafted.inner_text() == plain.inner_text()
+    assert "<b>" in drafted.inner_text() == plain.inner_text()
     assert MARKUP in page.locator(".question").inner_text()
     assert page.locator("#log img, #log b").count() == 0 and page.title() == "foredraft"
     coloured = drafted.locator("[data-by]")

@@ -124,4 +124,4 @@ class Core:
         except Exception as error:
             request.error = error
         if not request.over:
-            self.planner.prepare(request)
+            self.planner.prepare(request, len(self.scheduler.running) + len(self.scheduler.waiting))

@@ -22,12 +22,13 @@ class Planner:
         self._grower = Grower(drafters, target.vocab_size)
         self._throughput: defaultdict[int, Throughput] = defaultdict(Throughput)  # by batch size
 
-    def prepare(self, request: Request) -> None:
-        """Lets drafters read the prompt, unless a typical guess would cost more than it saves."""
-        context = len(request.tokens)
+    def prepare(self, request: Request, batch: int) -> None:
+        """Lets drafters read the prompt, unless in a batch of this size a typical guess would not pay."""
+        context = batch * len(request.tokens)
+        plain, longer = (self.costs.seconds(rows, context, batch) for rows in (batch, batch + 1))
         for drafter in request.drafters:
-            saving = self._grower.promise(drafter) * self.costs.seconds(1, context)
-            if request.speculation.policy != "auto" or drafter.cost(1, context) < saving:
+            saving = self._grower.promise(drafter) * plain / batch - (longer - plain)
+            if request.speculation.policy != "auto" or drafter.cost(batch, context, batch) / batch < saving:
                 drafter.read_prompt(request)
 
     def plan(self, requests: Sequence[Request], other_rows: int) -> list[Tree]:

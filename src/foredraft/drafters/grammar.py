@@ -22,4 +22,6 @@ def _forced(request: Request, node: Node) -> Guess | None:
     if allowed is None or np.count_nonzero(allowed) != 1:
         return None
     token = int(allowed.argmax())
-    return None if token in request.end_tokens else Guess([token], [1.0])  # a whole grammar needs no end token
+    return (
+        None if token in request.end_tokens else Guess([token], [1.0])
+    )  # a whole grammar needs no end token
