@@ -25,7 +25,7 @@ def test_the_example_drafter():
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w/.]+)(?:#([\w-]+))?\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\(([\w/.-]+)(?:#([\w-]+))?\)", page.read_text()):
         assert (page.parent / file).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)

@@ -77,7 +77,6 @@ def test_mixed_requests_leave_nothing_behind(tiny, model, count):
 
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(tiny, tmp_path):
-    pytest.importorskip("schemathesis")
     with as_a_command(
         "--model", tiny, "--draft", tiny, "--max-tokens", 8, "--served-model-name", "0"
     ) as server:

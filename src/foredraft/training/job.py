@@ -12,7 +12,7 @@ MAX_HEADS = 8
 
 @dataclass(frozen=True)
 class Job:
-    """docs/heads.md describes the fields, as the flags of `foredraft train`."""
+    """docs/training.md describes the fields, as the flags of `foredraft train`."""
 
     model: str
     out: Path
