@@ -2,14 +2,17 @@
 
 import base64
 import io
+import socket
 import json
 
 import numpy as np
+import openai
 import pytest
 import torch
 import transformers
 from architectures import DELTA, SLIDING, Informed, greedy
 from PIL import Image
+from serving import in_a_thread
 from support import PLAIN, byte_tokenizer, make_checkpoint, save_model, user
 from test_commands import run
 from test_torch_backend import DEVICES, TREE, ids, load
@@ -197,3 +200,21 @@ def test_a_bad_image_is_named(seeing, part, cause):
 def test_a_text_model_refuses_images(tiny):
     with pytest.raises(InputError, match="reads no images"):
         Engine.load(tiny).generate(asking(picture(0)))
+
+
+def test_the_server_takes_data_urls_and_fetches_or_opens_nothing(seeing, tmp_path):
+    def linking(url):
+        image = {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}
+        return user([image, {"type": "text", "text": "What is this?"}])
+
+    picture(0).save(tmp_path / "a.png")
+    engine, options = load(seeing), {"max_tokens": 14, "extra_body": {"ignore_eos": True}}
+    with in_a_thread(engine) as server, socket.create_server(("127.0.0.1", 0)) as host:
+        (choice,) = server.chat(linking(data_url(picture(0))), **options).choices
+        assert choice.message.content == engine.generate(linking(data_url(picture(0))), SAMPLING, PLAIN).text
+        for url in (f"http://127.0.0.1:{host.getsockname()[1]}/", f"file://{tmp_path}/a.png", f"{tmp_path}/a.png"):
+            with pytest.raises(openai.BadRequestError, match="must be a data URL"):
+                server.chat(linking(url))
+        host.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            host.accept()

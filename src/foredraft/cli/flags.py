@@ -54,12 +54,12 @@ class ModelFlags:
         engine = Engine.load(**self.arguments(), progress=lambda stage: notes.print(f"{inert(stage)} ..."))
         if self.arguments()["draft"] is None:
             name = suggest_draft(engine.checkpoint)
-            faster = "a smaller model of the family or an EAGLE-3 head, given as --draft,"
+            faster = "a smaller model of the family, or a head from `foredraft train`,"
             if name:
                 faster = "--draft auto, which adds " + (
                     "its own MTP layers," if name == "mtp" else f"{name},"
                 )
-            notes.print(f"Drafting with n-grams alone; {faster} is usually faster.", style="dim")
+            notes.print(f"With no --draft, n-grams alone can draft; {faster} is usually faster.", style="dim")
         return engine
 
 

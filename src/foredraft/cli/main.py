@@ -49,7 +49,7 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
     try:
         app()
-    except InputError as error:
+    except (InputError, OSError) as error:  # the second for such things as a full disk
         _complain("error", error)
         sys.exit(2)
 

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import PurePath
 
 from foredraft.engine import Engine
+from foredraft.errors import InputError
 from foredraft.server.driver import Driver
 from foredraft.server.failures import ApiError
 from foredraft.server.intake import Intake
@@ -16,7 +17,8 @@ from foredraft.server.settings import Settings
 class Service:
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self.engine, self.name, self.created = engine, settings.name or engine.setup.model, int(time.time())
-        self.vocabulary = engine.vocabulary  # takes a second, which the first request should not wait for
+        with suppress(InputError):  # only the requests that need it will fail
+            _ = engine.vocabulary  # takes a second, which the first of them should not wait for
         self.intake, self.metrics = Intake(engine, settings), Metrics(engine)
         self.driver = Driver(engine.shared)
         self._room = self._max_queue = settings.max_queue
