@@ -2,8 +2,8 @@
 
 import base64
 import io
-import socket
 import json
+import socket
 
 import numpy as np
 import openai
@@ -212,7 +212,11 @@ def test_the_server_takes_data_urls_and_fetches_or_opens_nothing(seeing, tmp_pat
     with in_a_thread(engine) as server, socket.create_server(("127.0.0.1", 0)) as host:
         (choice,) = server.chat(linking(data_url(picture(0))), **options).choices
         assert choice.message.content == engine.generate(linking(data_url(picture(0))), SAMPLING, PLAIN).text
-        for url in (f"http://127.0.0.1:{host.getsockname()[1]}/", f"file://{tmp_path}/a.png", f"{tmp_path}/a.png"):
+        for url in (
+            f"http://127.0.0.1:{host.getsockname()[1]}/",
+            f"file://{tmp_path}/a.png",
+            f"{tmp_path}/a.png",
+        ):
             with pytest.raises(openai.BadRequestError, match="must be a data URL"):
                 server.chat(linking(url))
         host.setblocking(False)

@@ -64,7 +64,9 @@ class Core:
             return
         sequences, clock = self.scheduler.running, time.perf_counter
         start = clock()
-        trees = self.planner.plan(decoding, sum(map(len, reading.values()))) if decoding else []
+        prompt_rows = sum(map(len, reading.values()))
+        demand = self.scheduler.demand() if reading else 0
+        trees = self.planner.plan(decoding, prompt_rows, demand) if decoding else []
         batch = [tree.to_rows(sequences[tree.request]) for tree in trees]
         for request, tokens in reading.items():
             read = sequences[request].length
@@ -124,4 +126,4 @@ class Core:
         except Exception as error:
             request.error = error
         if not request.over:
-            self.planner.prepare(request, len(self.scheduler.running) + len(self.scheduler.waiting))
+            self.planner.prepare(request, max(self.scheduler.demand(), 1))

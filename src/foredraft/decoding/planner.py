@@ -31,14 +31,18 @@ class Planner:
             if request.speculation.policy != "auto" or drafter.cost(batch, context, batch) / batch < saving:
                 drafter.read_prompt(request)
 
-    def plan(self, requests: Sequence[Request], other_rows: int) -> list[Tree]:
-        """A tree for each request, for a pass that also reads `other_rows` of prompts."""
+    def plan(self, requests: Sequence[Request], other_rows: int, demand: int = 0) -> list[Tree]:
+        """A tree for each request, for a pass that also reads `other_rows` of prompts.
+
+        Time taken from those delays a batch of `demand` requests, and is priced for that batch.
+        """
         trees = [self._plant(request, MAX_TREE_ROWS // len(requests)) for request in requests]
         chosen: set[Node] = set()
         if drafting := [tree for tree in trees if tree.request.drafters]:
-            throughput = self._throughput[len(trees)]
+            batch = max(demand, len(trees))
+            throughput = self._throughput[batch]
             context = sum(len(request.tokens) for request in requests)
-            prices = Prices(self.costs, throughput.speedup, len(trees), other_rows, context)
+            prices = Prices(self.costs, throughput.speedup, len(trees), other_rows, context, batch)
             by_value = [tree for tree in drafting if tree.prunable]
             chosen.update(
                 grow_by_level([tree for tree in drafting if not tree.prunable], self._grower, prices)

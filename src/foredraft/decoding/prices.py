@@ -34,11 +34,11 @@ class Prices:
     """The prices in one round, whose pass already has a row for each request, and `other_rows`."""
 
     def __init__(
-        self, costs: PassCosts, speedup: float, requests: int, other_rows: int, context: int
+        self, costs: PassCosts, speedup: float, requests: int, other_rows: int, context: int, batch: int
     ) -> None:
         self._costs, self._requests, self._context = costs, requests, context
         self._plain_seconds = costs.seconds(requests, context, requests)
-        self._rate = speedup * requests / self._plain_seconds
+        self._rate = speedup * batch / costs.seconds(batch, context, batch)  # of the rounds that follow
         self._rows = requests + other_rows
         self._draft_seconds = 0.0
         self._row_prices: dict[int, float] = {}

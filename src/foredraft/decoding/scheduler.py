@@ -50,6 +50,11 @@ class Scheduler:
             return ([], {alone: reading[alone]}) if alone in reading else ([alone], {})
         return decoding, reading
 
+    def demand(self) -> int:
+        """The batch that there will be once the waiting prompts have been read."""
+        wanting = (request for request in (*self.running, *tuple(self.waiting)) if not _unread(request))
+        return min(sum(not request.over for request in wanting), self._max_batch)
+
     def sweep(self) -> None:
         """Frees what finished, failed and cancelled requests hold."""
         for request in [request for request in self.running if request.over]:
