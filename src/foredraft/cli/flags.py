@@ -22,25 +22,22 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _panel(title: str) -> Callable[..., Any]:
-    return lambda text, *names: typer.Option(*names, help=text, rich_help_panel=title, show_default=False)
-
-
-_model, _sampling, _speculation, _chat = map(_panel, ("Model", "Sampling", "Speculation", "Chat"))
+def _flag(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, show_default=False)
 
 
 @dataclass
 class ModelFlags:
-    model: Annotated[str | None, _model("Hub id or folder. Default: SmolLM2-1.7B, drafted by 135M.")] = None
-    draft: Annotated[str | None, _model("A head, a smaller model with the same tokenizer, mtp or auto.")] = (
+    model: Annotated[str | None, _flag("Hub id or folder. Default: SmolLM2-1.7B, drafted by 135M.")] = None
+    draft: Annotated[str | None, _flag("A head, a smaller model with the same tokenizer, mtp or auto.")] = (
         None
     )
-    backend: Annotated[str, _model("auto (default), native or torch.")] = "auto"
-    device: Annotated[str | None, _model("cpu, cuda, cuda:N or mps. Default: a GPU, if any.")] = None
-    weights: Annotated[str | None, _model("Native: bf16, q8 (default) or q4. Torch: a dtype.")] = None
-    draft_weights: Annotated[str | None, _model("The drafter's format.")] = None
-    threads: Annotated[int | None, _model("Default: the physical cores available.")] = None
-    cache_tokens: Annotated[int | None, _model("Size of the KV cache.")] = None
+    backend: Annotated[str, _flag("auto (default), native or torch.")] = "auto"
+    device: Annotated[str | None, _flag("cpu, cuda, cuda:N or mps. Default: a GPU, if any.")] = None
+    weights: Annotated[str | None, _flag("Native: bf16, q8 (default) or q4. Torch: a dtype.")] = None
+    draft_weights: Annotated[str | None, _flag("The drafter's format.")] = None
+    threads: Annotated[int | None, _flag("Default: the physical cores available.")] = None
+    cache_tokens: Annotated[int | None, _flag("Size of the KV cache.")] = None
 
     def arguments(self) -> dict[str, Any]:
         """For `Engine.load`."""
@@ -65,20 +62,20 @@ class ModelFlags:
 
 @dataclass
 class DecodingFlags:
-    temperature: Annotated[float | None, _sampling("0 is greedy.")] = None
-    top_k: Annotated[int | None, _sampling("Keep this many tokens.")] = None
-    top_p: Annotated[float | None, _sampling("Keep this much probability.")] = None
-    min_p: Annotated[float | None, _sampling("Keep tokens at least this share of the best.")] = None
-    seed: Annotated[int | None, _sampling("One seed gives one text.")] = None
-    max_tokens: Annotated[int | None, _sampling("Longest reply.")] = None
-    min_tokens: Annotated[int | None, _sampling("Tokens before an end token may come.")] = None
-    stop: Annotated[list[str] | None, _sampling("End before this text. May be repeated.")] = None
-    stop_token_ids: Annotated[list[int] | None, _sampling("End at this token. May be repeated.")] = None
-    ignore_eos: Annotated[bool, _sampling("Go on past the model's end tokens.", "--ignore-eos")] = False
-    repetition_penalty: Annotated[float | None, _sampling("Divides logits of seen tokens.")] = None
-    presence_penalty: Annotated[float | None, _sampling("Subtracted once for output tokens.")] = None
-    frequency_penalty: Annotated[float | None, _sampling("Subtracted for each use.")] = None
-    logit_bias: Annotated[list[str] | None, _sampling("ID=BIAS. May be repeated.")] = None
+    temperature: Annotated[float | None, _flag("0 is greedy.")] = None
+    top_k: Annotated[int | None, _flag("Keep this many tokens.")] = None
+    top_p: Annotated[float | None, _flag("Keep this much probability.")] = None
+    min_p: Annotated[float | None, _flag("Keep tokens at least this share of the best.")] = None
+    seed: Annotated[int | None, _flag("One seed gives one text.")] = None
+    max_tokens: Annotated[int | None, _flag("Longest reply.")] = None
+    min_tokens: Annotated[int | None, _flag("Tokens before an end token may come.")] = None
+    stop: Annotated[list[str] | None, _flag("End before this text. May be repeated.")] = None
+    stop_token_ids: Annotated[list[int] | None, _flag("End at this token. May be repeated.")] = None
+    ignore_eos: Annotated[bool, _flag("Go on past the model's end tokens.", "--ignore-eos")] = False
+    repetition_penalty: Annotated[float | None, _flag("Divides logits of seen tokens.")] = None
+    presence_penalty: Annotated[float | None, _flag("Subtracted once for output tokens.")] = None
+    frequency_penalty: Annotated[float | None, _flag("Subtracted for each use.")] = None
+    logit_bias: Annotated[list[str] | None, _flag("ID=BIAS. May be repeated.")] = None
 
     def given(self) -> dict[str, Any]:
         """By `Sampling`'s fields."""
@@ -92,10 +89,10 @@ class DecodingFlags:
 
 @dataclass
 class SamplingFlags(DecodingFlags):
-    logprobs: Annotated[int | None, _sampling("Alternatives to report with --json.")] = None
-    json_schema: Annotated[str | None, _sampling("Hold the reply to this schema: JSON, or a file.")] = None
-    regex: Annotated[str | None, _sampling("Hold the reply to this pattern.")] = None
-    grammar: Annotated[Path | None, _sampling("Hold the reply to the Lark grammar in this file.")] = None
+    logprobs: Annotated[int | None, _flag("Alternatives to report with --json.")] = None
+    json_schema: Annotated[str | None, _flag("Hold the reply to this schema: JSON, or a file.")] = None
+    regex: Annotated[str | None, _flag("Hold the reply to this pattern.")] = None
+    grammar: Annotated[Path | None, _flag("Hold the reply to the Lark grammar in this file.")] = None
 
     def given(self) -> dict[str, Any]:
         given = super().given()
@@ -109,22 +106,22 @@ class SamplingFlags(DecodingFlags):
 
 @dataclass
 class SpeculationFlags:
-    policy: Annotated[str | None, _speculation("auto (default), off, fixed, adaptive or tiers.")] = None
-    depth: Annotated[int | None, _speculation("Drafts in a row.")] = None
-    width: Annotated[int | None, _speculation("Nodes in a level.")] = None
-    max_rows: Annotated[int | None, _speculation("Rows that a round may verify.")] = None
-    ngram: Annotated[bool, _speculation("Draft from repeats in the text.")] = True
-    prediction: Annotated[str | None, _speculation("The reply that you expect.")] = None
-    prediction_file: Annotated[Path | None, _speculation("The same, from a file.")] = None
-    min_probability: Annotated[float | None, _speculation("End a branch below this.")] = None
-    min_logit_gap: Annotated[float | None, _speculation("End a branch below this.")] = None
-    min_acceptance: Annotated[float | None, _speculation("adaptive drafts less below this.")] = None
-    draft_temperature: Annotated[float | None, _speculation("Default: the request's.")] = None
-    draft_top_k: Annotated[int | None, _speculation("Tokens that a drafter considers.")] = None
-    draft_top_p: Annotated[float | None, _speculation("Probability that it considers.")] = None
+    policy: Annotated[str | None, _flag("auto (default), off, fixed, adaptive or tiers.")] = None
+    depth: Annotated[int | None, _flag("Drafts in a row.")] = None
+    width: Annotated[int | None, _flag("Nodes in a level.")] = None
+    max_rows: Annotated[int | None, _flag("Rows that a round may verify.")] = None
+    ngram: Annotated[bool, _flag("Draft from repeats in the text.")] = True
+    prediction: Annotated[str | None, _flag("The reply that you expect.")] = None
+    prediction_file: Annotated[Path | None, _flag("The same, from a file.")] = None
+    min_probability: Annotated[float | None, _flag("End a branch below this.")] = None
+    min_logit_gap: Annotated[float | None, _flag("End a branch below this.")] = None
+    min_acceptance: Annotated[float | None, _flag("adaptive drafts less below this.")] = None
+    draft_temperature: Annotated[float | None, _flag("Default: the request's.")] = None
+    draft_top_k: Annotated[int | None, _flag("Tokens that a drafter considers.")] = None
+    draft_top_p: Annotated[float | None, _flag("Probability that it considers.")] = None
     acceptance: Annotated[
         str | None,
-        _speculation("exact (default), rejection, or hot, which can change the text and may save no time."),
+        _flag("exact (default), rejection, or hot, which can change the text and may save no time."),
     ] = None
 
     def speculation(self) -> Speculation:
@@ -138,11 +135,11 @@ class SpeculationFlags:
 
 @dataclass
 class ChatFlags:
-    system: Annotated[str | None, _chat("The system message.")] = None
-    chat_template_kwargs: Annotated[str, _chat('JSON, such as {"enable_thinking": false}.')] = "{}"
-    image: Annotated[list[Path] | None, _chat("A picture for the first question. May be repeated.")] = None
-    colour: Annotated[bool, _chat("Colour the drafted tokens.", "--colour", "--color")] = False
-    profile: Annotated[bool, _chat("Show where the time went.", "--profile")] = False
+    system: Annotated[str | None, _flag("The system message.")] = None
+    chat_template_kwargs: Annotated[str, _flag('JSON, such as {"enable_thinking": false}.')] = "{}"
+    image: Annotated[list[Path] | None, _flag("A picture for the first question. May be repeated.")] = None
+    colour: Annotated[bool, _flag("Colour the drafted tokens.", "--colour", "--color")] = False
+    profile: Annotated[bool, _flag("Show where the time went.", "--profile")] = False
 
     def opening(self) -> list[dict[str, Any]]:
         return [] if self.system is None else [{"role": "system", "content": self.system}]

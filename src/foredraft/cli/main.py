@@ -3,7 +3,6 @@
 import io
 import sys
 import warnings
-from typing import Annotated
 
 import typer
 
@@ -18,40 +17,35 @@ from foredraft.cli.terminal import inert
 from foredraft.cli.train import train
 from foredraft.errors import InputError
 
-app = typer.Typer(
-    help="Speculative decoding: the same text, sooner.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-for command in (generate, chat, bench, serve, train, export):
-    app.command()(with_groups(command))
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"foredraft {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show it and exit.")
-    ] = False,
-) -> None:
-    pass
-
 
 def main() -> None:
+    if sys.argv[1:] == ["--version"]:
+        return print(f"foredraft {__version__}")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a terminal that lacks a character
+        # A terminal may lack a character, but a file or a pipe should lose none.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
     try:
-        app()
+        _app()()
     except (InputError, OSError) as error:  # the second for such things as a full disk
         _complain("error", error)
         sys.exit(2)
+
+
+def _app() -> typer.Typer:
+    """Building every command's flags, or drawing help with rich, would each double the time to start."""
+    app = typer.Typer(
+        help="Speculative decoding: the same text, sooner.",
+        epilog="--version shows the version.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for command in (generate, chat, bench, serve, train, export):
+        named = command.__name__ in sys.argv[1:3]
+        app.command(command.__name__, help=command.__doc__)(with_groups(command) if named else lambda: None)
+    return app
 
 
 def _complain(kind: str, message: object) -> None:

@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.progress import Progress
 
 from foredraft.decoding.reply import Chunk, Reply, Stats
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 notes = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -27,8 +30,10 @@ def inert(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
-def progress_bar(shown: bool = True) -> Progress:
+def progress_bar(shown: bool = True) -> "Progress":
     """Redrawn only when asked, so that drawing takes no time from the work."""
+    from rich.progress import Progress
+
     hidden = not (shown and notes.is_terminal)
     return Progress(console=notes, transient=True, auto_refresh=False, redirect_stdout=False, disable=hidden)
 

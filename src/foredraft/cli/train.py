@@ -2,20 +2,22 @@ import json
 import shlex
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.progress import Progress
 
 from foredraft.cli.terminal import notes, progress_bar
 from foredraft.errors import require_extra
 from foredraft.training.job import Job
 
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
 _LOG_SECONDS = 60  # between lines of progress, where there is no terminal to draw a bar on
 
 
 class _Display:
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: "Progress") -> None:
         self._progress, self._logged = progress, time.monotonic()
         self._task = progress.add_task("Starting")
 
