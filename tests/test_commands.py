@@ -148,7 +148,7 @@ def test_a_schema_inline_or_from_a_file(tiny, tmp_path):
     (tmp_path / "schema.json").write_text(schema := '{"const": [1, "é"]}', encoding="utf-16")
     for given in (schema, tmp_path / "schema.json"):
         done = run("generate", "hi", "--model", tiny, "--json-schema", given)
-        assert done.stdout == '[1, "é"]\n' and done.stderr.count("n-grams alone") == 1
+        assert json.loads(done.stdout) == [1, "é"] and done.stderr.count("n-grams alone") == 1
 
 
 @pytest.mark.parametrize("arguments", [("hi",), ("hi", "--json"), ("--input", "-")])

@@ -39,7 +39,7 @@ def drafted(tiny):
 )
 def test_a_reply_obeys_its_grammar_and_equals_plain(drafted, rule, seed, policy, width, acceptance):
     sampling = Sampling(
-        float(acceptance == "exact"), seed=seed, max_tokens=90, repetition_penalty=1.1, **rule
+        float(acceptance == "exact"), seed=seed, max_tokens=400, repetition_penalty=1.1, **rule
     )
     drafting = Speculation(policy, width=width, acceptance=acceptance, prediction='{"name": 3} abcabd')
     reply = drafted.generate("abcabc 12-", sampling, drafting)
@@ -68,7 +68,14 @@ def test_forced_tokens_are_free_drafts():
         len(json.loads(reply.text)) == 5
         and reply.text == engine.generate(user("List five people."), sampling, PLAIN).text
     )
-    assert reply.stats.accepted_by["grammar"] == reply.stats.drafted > 10
+    assert reply.stats.accepted_by["grammar"] == reply.stats.drafted > 4
+
+
+def test_json_may_be_laid_out_as_the_model_likes_but_white_space_is_bounded(drafted):
+    pretty = json.dumps({"name": "Al", "age": 3}, indent=4)
+    (request,) = drafted.requests("a", [Sampling(json_schema=PERSON)], None, None)
+    assert request.sampler.allowed(drafted.encode(pretty)).any()
+    assert not request.sampler.allowed(drafted.encode("{\n\n")).any()
 
 
 def test_a_reply_ends_when_its_grammar_does(drafted):

@@ -21,8 +21,9 @@ MAX_SCHEMA_NESTING = 32
 MAX_PATTERN_CHARACTERS = 10_000
 MAX_PROPERTIES = 1000
 
-# With one way to write it, punctuation is forced, and a model cannot lose itself in white space.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Bounded, so that a model cannot lose itself in white space. One fixed layout would force more tokens, but a
+# model that wants a new line after "{" then writes "{}" or nonsense.
+_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _STACK_BYTES = 256 << 20  # taken only as it is used
 _stack_setting = threading.Lock()
