@@ -28,7 +28,8 @@ SECTIONS = {
     "torch-float32": ("torch_backend", "measure_float32"),
     "torch-bfloat16": ("torch_backend", "measure_bfloat16"),
     "torch-rounding": ("torch_backend", "measure_rounding"),
-    "server": ("server", "measure"),
+    "stream": ("server", "measure_stream"),
+    "clients": ("server", "measure_clients"),
 }
 
 

@@ -1,11 +1,16 @@
-"""`foredraft serve` beside the library, and under eight clients with and without drafts."""
+"""`foredraft serve` beside the library, and under eight clients with and without drafts.
+
+Each way has an engine of its own, which sees each prompt once, so that none finds it cached.
+"""
 
 import re
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,73 +21,92 @@ from foredraft import Engine, Sampling
 from foredraft.prompt_file import read_prompts
 
 CLIENTS, GROUPS, MAX_TOKENS = 8, 2, 128
+TURN_SECONDS = 3
 
-Answer = Callable[[Any], Run]
 
-
-def measure(options: Options) -> Result:
-    """Each way has an engine of its own, which sees each prompt once, so that none finds it cached."""
-    engine = Engine.load(LARGE, SMALL, threads=options.threads)
-    prompts = [record.messages for record in read_prompts(options.prompts)]
-    stride = max(len(prompts) // CLIENTS, 1)
-    groups = [prompts[start::stride][:CLIENTS] for start in range(min(GROUPS, stride))]
-    with ExitStack() as stack:
-        one, drafted, plain = (
-            stack.enter_context(_server(options, *flags))
-            for flags in (("--draft", SMALL), ("--draft", SMALL), ("--policy", "off"))
+class _Server:
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self.process, self.counts = process, Counter[str]()
+        url = next(
+            found[1] for line in process.stderr or () if (found := re.search(r"Serving on (\S+)", line))
         )
-        alone: dict[str, Answer] = {
+        self._client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+    def answer(self, messages: Any) -> Run:
+        """Streamed, and timed where the client stands."""
+        start, arrivals = time.perf_counter(), []
+        options: Any = {"model": LARGE, "max_tokens": MAX_TOKENS, "stream": True}
+        for chunk in self._client.chat.completions.create(messages=messages, **options):
+            arrivals.append(time.perf_counter())
+            last = chunk.choices[0]
+        stats = last.speculation
+        self.counts.update(
+            {name: stats[name] for name in ("output_tokens", "drafted", "accepted", "draft_passes")}
+        )
+        return Run([], stats["output_tokens"] - 1, arrivals[-1] - arrivals[0], arrivals[0] - start)
+
+
+def measure_stream(options: Options) -> Result:
+    engine = Engine.load(LARGE, SMALL, threads=options.threads)
+    with _serving(options, "--draft", SMALL) as server:
+        ways = {
             "library": lambda prompt: Run.of(engine.generate(prompt, Sampling(0, max_tokens=MAX_TOKENS))),
-            "one client": one,
+            "server": server.answer,
         }
-        together = {"eight clients": drafted, "eight clients, no drafts": plain}
-        runs: dict[str, list[Run]] = {name: [] for name in (*alone, *together)}
-        seconds = dict.fromkeys(runs, 0.0)
+        runs: dict[str, list[Run]] = {name: [] for name in ways}
+        for index, prompt in enumerate(prompt for group in _groups(options) for prompt in group):
+            for name in list(ways)[:: -1 if index % 2 else 1]:
+                runs[name].append(ways[name](prompt))
+    return {"tokens_per_second": {name: speed(own) for name, own in runs.items()}}
 
-        def run(name: str, answer: Answer, batch: Sequence[Any]) -> None:
-            start = time.perf_counter()
-            with ThreadPoolExecutor(CLIENTS) as pool:
-                runs[name] += pool.map(answer, batch)
-            seconds[name] += time.perf_counter() - start
 
-        for turn, group in enumerate(groups):
-            for name in list(together)[:: -1 if turn % 2 else 1]:
-                run(name, together[name], group)
-            for index, prompt in enumerate(group):
-                for name in list(alone)[:: -1 if index % 2 else 1]:
-                    run(name, alone[name], [prompt])
+def measure_clients(options: Options) -> Result:
+    """A batch takes a minute, in which a shared host drifts by a tenth. So the servers run in short turns."""
+    ways = {
+        "eight clients": (CLIENTS, "--draft", SMALL),
+        "eight clients, no drafts": (CLIENTS, "--policy", "off"),
+        "one client": (1, "--draft", SMALL),
+    }
+    seconds = dict.fromkeys(ways, 0.0)
+    with ExitStack() as stack:
+        pools = {name: stack.enter_context(ThreadPoolExecutor(way[0])) for name, way in ways.items()}
+        servers = {name: stack.enter_context(_serving(options, *way[1:])) for name, way in ways.items()}
+        for server in servers.values():
+            server.process.send_signal(signal.SIGSTOP)
+        for group in _groups(options):
+            left = {
+                name: {pools[name].submit(servers[name].answer, prompt) for prompt in group} for name in ways
+            }
+            while any(left.values()):
+                for name in filter(left.get, ways):
+                    start = time.perf_counter()
+                    servers[name].process.send_signal(signal.SIGCONT)
+                    done, left[name] = wait(left[name], TURN_SECONDS)
+                    servers[name].process.send_signal(signal.SIGSTOP)
+                    seconds[name] += time.perf_counter() - start
+                    for reply in done:
+                        reply.result()
             print(seconds, flush=True)
     return {
-        "prompts": len(runs["library"]),
-        "decoded_tokens_per_second": {name: speed(runs[name]) for name in alone},
-        "tokens_per_second_with_prompts": {
-            name: sum(run.decoded + 1 for run in own) / seconds[name] for name, own in runs.items()
-        },
-        "tokens": {name: sum(run.decoded + 1 for run in own) for name, own in runs.items()},
+        name: {"tokens_per_second": server.counts["output_tokens"] / seconds[name], **server.counts}
+        for name, server in servers.items()
     }
 
 
+def _groups(options: Options) -> list[list[Any]]:
+    """Each is spread over the file, and so over its tasks."""
+    prompts = [record.messages for record in read_prompts(options.prompts)]
+    stride = max(len(prompts) // CLIENTS, 1)
+    return [prompts[start::stride][:CLIENTS] for start in range(min(GROUPS, stride))]
+
+
 @contextmanager
-def _server(options: Options, *flags: str) -> Iterator[Answer]:
+def _serving(options: Options, *flags: str) -> Iterator[_Server]:
     command = ["serve", "--model", LARGE, "--port", "0", "--threads", str(options.threads), *flags]
     with subprocess.Popen(
         [sys.executable, "-m", "foredraft", *command], stderr=subprocess.PIPE, text=True
     ) as process:
         try:
-            url = next(
-                found[1] for line in process.stderr or () if (found := re.search(r"Serving on (\S+)", line))
-            )
-            client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-            yield lambda messages: _streamed(client, messages)
+            yield _Server(process)
         finally:
-            process.terminate()
-
-
-def _streamed(client: openai.OpenAI, messages: Any) -> Run:
-    """Timed where the client stands."""
-    start, arrivals = time.perf_counter(), []
-    options: Any = {"max_tokens": MAX_TOKENS, "stream_options": {"include_usage": True}}
-    for chunk in client.chat.completions.create(model=LARGE, messages=messages, stream=True, **options):
-        arrivals.append(time.perf_counter())
-        usage = chunk.usage
-    return Run([], usage.completion_tokens - 1, arrivals[-1] - arrivals[0], arrivals[0] - start)
+            process.kill()
