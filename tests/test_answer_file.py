@@ -73,13 +73,21 @@ def test_lines_keep_their_ids_and_options_and_a_bad_one_stops_no_other(tiny, tmp
     assert errors.keys() == causes.keys() and all(causes[key] in errors[key] for key in causes)
 
     before = output.read_bytes()
-    assert "Loading" not in run(*command).stderr and output.read_bytes() == before
     assert "other options" in run(*command, "--seed", 1, status=2).stderr and output.read_bytes() == before
     write(source, lines[0], {"id": "mended", "prompt": "five"}, *lines[2:])
-    run(*command)
-    assert (
-        answers(output)[:-1] == [a for a in found if a["id"] != 2] and answers(output)[-1]["id"] == "mended"
-    )
+    run(*command, "--policy", "off")
+    assert answers(output)[:3] == [answer for answer in found if "text" in answer]
+    assert sorted((str(a["id"]), "error" in a) for a in answers(output)[3:]) == [
+        ("7", True), ("8", True), ("9", True), ("mended", False),
+    ]  # fmt: skip
+
+
+def test_a_file_of_format_1_is_known_again(tmp_path):
+    """The key is pinned: changing how it is made would strand every half-done file."""
+    write(tmp_path / "in", {"id": "q", "prompt": "hi", "seed": 1})
+    write(tmp_path / "out", {"format_version": 1, "id": "q", "text": "", "key": "cd1d6c45136f4ad8"})
+    files = ("--input", tmp_path / "in", "--output", tmp_path / "out")
+    assert "1 of 1 prompts" in run("generate", "--model", "/not/loaded", "--temperature", 0, *files).stderr
 
 
 def test_a_killed_run_resumes_with_none_lost_or_doubled(tiny, tmp_path):

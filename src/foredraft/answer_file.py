@@ -1,6 +1,7 @@
 """The JSON Lines file of `generate --output`, which a later run can go on with."""
 
 import fcntl
+import hashlib
 import json
 import os
 from collections import Counter
@@ -16,8 +17,15 @@ FORMAT_VERSION = 1
 _OPENING = b'{"format_version": '
 
 
+def answer_key(identity: Any, prompt: Any, settings: Mapping[str, Any]) -> str:
+    """Part of the format. A setting that is off is left out, so that adding one changes no key."""
+    used = {
+        name: value for name, value in settings.items() if value is not False and value not in (None, {}, [])
+    }
+    return hashlib.sha256(json.dumps([identity, prompt, used], sort_keys=True).encode()).hexdigest()[:16]
+
+
 def answer_line(key: str, fields: Mapping[str, Any]) -> bytes:
-    """`key` stands for the prompt and the settings."""
     text = json.dumps({"format_version": FORMAT_VERSION, **fields, "key": key}, ensure_ascii=False)
     return f"{text}\n".encode(errors="backslashreplace")  # which is JSON's own escape for a lone surrogate
 
@@ -28,7 +36,6 @@ class AnswerFile:
     def __init__(self, path: Path, keys: Sequence[str], stack: ExitStack) -> None:
         self._path, self._stack = path, stack
         self.done = Counter[str]()
-        self.errors = 0
         with self._writing():
             self._file = self._open_alone()
             self._file.seek(0)
@@ -52,7 +59,7 @@ class AnswerFile:
         return file
 
     def _kept_lines(self, data: bytes, wanted: Counter[str]) -> Iterator[bytes]:
-        """All but an unfinished line, and the errors of prompts that have since been changed."""
+        """All but an unfinished line and the errors, whose causes may have been mended."""
         whole, _, last = data.rpartition(b"\n")
         if last and _OPENING.startswith(last[: len(_OPENING)]) and _parsed(last) is None:
             data = whole
@@ -64,15 +71,15 @@ class AnswerFile:
                 raise InputError(f"{place} is not one of foredraft's answers; name another --output")
             if answer.get("format_version") != FORMAT_VERSION:
                 raise InputError(f"{place} is in a format that this foredraft does not know; upgrade it")
-            if self.done[key] < wanted[key]:
-                self.done[key] += 1
-                self.errors += "error" in answer
-                yield f"{line}\n".encode()
-            elif "error" not in answer:
+            if "error" in answer:
+                continue
+            if self.done[key] == wanted[key]:
                 raise InputError(
                     f"{place} answers another prompt, or used another model or other options; "
                     "repeat the command that wrote it, or name another --output"
                 )
+            self.done[key] += 1
+            yield f"{line}\n".encode()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

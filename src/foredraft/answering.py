@@ -12,10 +12,10 @@ from foredraft.engine import MAX_BATCH, Engine
 from foredraft.errors import InputError
 from foredraft.prompt_file import BadRecord, PromptRecord
 
-_SAMPLING = {field.name for field in fields(Sampling)} - {"stop_check"}
+SAMPLING_OPTIONS = {field.name for field in fields(Sampling)} - {"stop_check"}
 _SPECULATION = {field.name for field in fields(Speculation)}
 _FORMATS = ("json_schema", "regex", "grammar")
-OPTIONS = _SAMPLING | _SPECULATION | {"chat_template_kwargs"}
+OPTIONS = SAMPLING_OPTIONS | _SPECULATION | {"chat_template_kwargs"}
 
 Entry = PromptRecord | BadRecord
 
@@ -65,7 +65,7 @@ def answer_all(
 def _request(engine: Engine, record: PromptRecord, defaults: Defaults) -> Request:
     own = record.options
     sampling = dict(defaults.sampling) | (dict.fromkeys(_FORMATS) if own.keys() & _FORMATS else {})
-    sampling |= {name: own[name] for name in own.keys() & _SAMPLING}
+    sampling |= {name: own[name] for name in own.keys() & SAMPLING_OPTIONS}
     if isinstance(bias := own.get("logit_bias"), dict):  # JSON's keys are strings
         sampling["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 10 else k: v for k, v in bias.items()}
     speculation = {**defaults.speculation, **{name: own[name] for name in own.keys() & _SPECULATION}}

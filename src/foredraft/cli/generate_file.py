@@ -1,7 +1,5 @@
 """`generate --input`: a file of prompts to a file of answers."""
 
-import hashlib
-import json
 import sys
 import warnings
 from collections import Counter
@@ -9,8 +7,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from foredraft.answer_file import AnswerFile, answer_line
-from foredraft.answering import OPTIONS, Defaults, Entry, answer_all
+from foredraft.answer_file import AnswerFile, answer_key, answer_line
+from foredraft.answering import OPTIONS, SAMPLING_OPTIONS, Defaults, Entry, answer_all
 from foredraft.cli.flags import DEFAULT_MODEL, ModelFlags
 from foredraft.cli.terminal import notes, progress_bar
 from foredraft.errors import InputError
@@ -20,30 +18,20 @@ from foredraft.prompt_file import BadRecord, PromptRecord, read_entries
 def generate_file(model: ModelFlags, defaults: Defaults, source: Path, output: Path | None) -> None:
     entries = read_entries(Path("/dev/stdin") if str(source) == "-" else source)
     _warn_of_unused_keys(entries)
-    # Drafts do not change the text, so they may differ from one run to the next.
-    settings = [model.model or DEFAULT_MODEL, model.weights, {**vars(defaults), "speculation": None}]
-    keys = {id(entry): _key(entry, settings) for entry in entries}
+    keys = {id(entry): _key(entry, model, defaults) for entry in entries}
     with ExitStack() as stack:
-        write: Callable[[bytes], object]
-        done, errors, write = Counter[str](), 0, _print
-        if output and output.exists() and not output.is_file() and not output.is_dir():  # a pipe or a device
-            write = stack.enter_context(output.open("wb", buffering=0)).write
-        elif output and str(output) != "-":
-            if output.exists() and source.exists() and output.samefile(source):
-                raise InputError(
-                    f"the answers would overwrite the prompts in {output}; name another --output"
-                )
-            answers = AnswerFile(output, list(keys.values()), stack)
-            done, errors, write = answers.done, answers.errors, answers.append
-        left = []
+        write, done = _open(output, source, list(keys.values()), stack)
+        left, errors = [], 0
         for entry in entries:
-            done[keys[id(entry)]] -= 1
-            left += [entry] if done[keys[id(entry)]] < 0 else []
+            if done[keys[id(entry)]]:
+                done[keys[id(entry)]] -= 1
+            else:
+                left.append(entry)
         if len(left) < len(entries):
             notes.print(f"{len(entries) - len(left)} of {len(entries)} prompts are in {output} already")
 
         outcomes = answer_all(model.load(), left, defaults) if left else ()
-        with progress_bar(shown=bool(output) or not sys.stdout.isatty()) as progress:
+        with progress_bar(shown=write is not _print or not sys.stdout.isatty()) as progress:
             task = progress.add_task("Answering", total=len(entries), completed=len(entries) - len(left))
             for entry, outcome in outcomes:
                 fields = {"error": outcome} if isinstance(outcome, str) else outcome.to_dict()
@@ -53,18 +41,39 @@ def generate_file(model: ModelFlags, defaults: Defaults, source: Path, output: P
     notes.print(f'Answered {len(entries) - errors} of {len(entries)}; {errors} with an "error"')
 
 
+def _open(
+    output: Path | None, source: Path, keys: Sequence[str], stack: ExitStack
+) -> tuple[Callable[[bytes], object], Counter[str]]:
+    """What writes a line, and the keys that are answered already."""
+    if output is None or str(output) == "-":
+        return _print, Counter()
+    if output.exists() and not output.is_file():  # a pipe or a device
+        return stack.enter_context(output.open("wb", buffering=0)).write, Counter()
+    if output.exists() and source.exists() and output.samefile(source):
+        raise InputError(f"the answers would overwrite the prompts in {output}; name another --output")
+    answers = AnswerFile(output, keys, stack)
+    return answers.append, answers.done
+
+
 def _print(line: bytes) -> None:
     sys.stdout.buffer.write(line)
     sys.stdout.buffer.flush()
 
 
-def _key(entry: Entry, settings: object) -> str:
-    content: object = entry.problem if isinstance(entry, BadRecord) else (entry.messages, _options(entry))
-    return hashlib.sha256(json.dumps([entry.id, content, settings]).encode()).hexdigest()[:16]
-
-
-def _options(record: PromptRecord) -> list[tuple[str, object]]:
-    return [(name, record.options[name]) for name in sorted(record.options.keys() & OPTIONS)]
+def _key(entry: Entry, model: ModelFlags, defaults: Defaults) -> str:
+    """Drafts do not change the text, so they may differ from one run to the next."""
+    if isinstance(entry, BadRecord):
+        return answer_key(entry.id, None, {})
+    settings = {
+        "model": model.model or DEFAULT_MODEL,
+        "weights": model.weights,
+        "system": defaults.system,
+        "raw": defaults.raw,
+        "chat_template_kwargs": [defaults.chat_template_kwargs, entry.options.get("chat_template_kwargs")],
+        **defaults.sampling,
+        **{name: entry.options[name] for name in entry.options.keys() & SAMPLING_OPTIONS},
+    }
+    return answer_key(entry.id, entry.messages, settings)
 
 
 def _warn_of_unused_keys(entries: Sequence[Entry]) -> None:
