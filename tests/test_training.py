@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from heads import DECODER, random_tensors, reference_head_logits
+from heads import DECODER, random_tensors, reference_head_logits, save_head
 from safetensors.torch import load_file, save_file
 from support import MEDIUM, PLAIN, SHORT_PROMPTS, SMALL, reference_logits
 
@@ -55,6 +55,7 @@ def trained(tmp_path_factory):
     return out, train(Job(SMALL, out, tokens=14_000, epochs=2), Silent())
 
 
+@pytest.mark.slow
 def test_a_briefly_trained_head_drafts_in_the_engine_as_the_trainer_said(trained, tmp_path):
     out, record = trained
     assert {path.name for path in out.iterdir()} == {
@@ -74,11 +75,13 @@ def test_a_briefly_trained_head_drafts_in_the_engine_as_the_trainer_said(trained
     assert [reply.token_ids for reply in drafted] == [reply.token_ids for reply in plain]
 
 
+@pytest.mark.slow
 def test_a_head_for_another_model_is_refused(trained):
     with pytest.raises(InputError, match="a head for a model of width 576"):
         Engine.load(MEDIUM, trained[0])
 
 
+@pytest.mark.slow
 def test_a_shuffled_head_is_warned_of(trained, tmp_path, recwarn):
     sampling = Sampling(0, max_tokens=64)
     expected = Engine.load(SMALL, trained[0]).generate(SHORT_PROMPTS[0], sampling, CHAIN).token_ids
@@ -129,8 +132,18 @@ def test_a_trained_head_drafts_on_both_back_ends_as_the_trainer_said(tiny, tmp_p
     assert promised[2] > 0.05
     native = Engine.load(tiny, job.out, "native", "bf16", draft_weights="bf16")
     held_out = DataFile(native, read_prompts(data), 0, Silent()).batch(0)
-    for engine in (native, Engine.load(tiny, job.out, "torch", "float32")):
+    engines = [native, Engine.load(tiny, job.out, "torch", "float32")]
+    if kind == "eagle3":
+        export_head(job.out, tiny, "speculators", tmp_path / "exported")
+        engines.append(Engine.load(tiny, tmp_path / "exported", "native", "bf16", draft_weights="bf16"))
+    for engine in engines:
         assert engine_acceptance(engine, held_out) == pytest.approx(promised, abs=0.05)
+
+
+def test_a_random_head_is_warned_of(deep, tmp_path):
+    engine = Engine.load(deep[0], save_head(tmp_path, random_tensors()))
+    with pytest.warns(UserWarning, match="it may be damaged"):
+        engine.generate("a", Sampling(0, max_tokens=40, ignore_eos=True), CHAIN)
 
 
 def test_conversations_are_read_as_they_are_and_prompts_are_answered(tiny, tmp_path):
