@@ -28,7 +28,7 @@ def answers(path):
 def test_lines_keep_their_ids_and_options_and_a_bad_one_stops_no_other(tiny, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     lines = [
-        {"id": "a", "prompt": "one", "Max_Tokens": 3, "note": "unused"},
+        {"id": "a", "prompt": "one", "Max_Tokens": 3.0, "note": "unused"},
         '{"id": "torn", "prompt": ',
         {
             "prompt": "two",

@@ -63,7 +63,7 @@ def answer_all(
 
 
 def _request(engine: Engine, record: PromptRecord, defaults: Defaults) -> Request:
-    own = record.options
+    own = {name: _whole_if_it_is(value) for name, value in record.options.items()}
     sampling = dict(defaults.sampling) | (dict.fromkeys(_FORMATS) if own.keys() & _FORMATS else {})
     sampling |= {name: own[name] for name in own.keys() & SAMPLING_OPTIONS}
     if isinstance(bias := own.get("logit_bias"), dict):  # JSON's keys are strings
@@ -78,3 +78,8 @@ def _request(engine: Engine, record: PromptRecord, defaults: Defaults) -> Reques
         {**defaults.chat_template_kwargs, **arguments},
     )
     return request
+
+
+def _whole_if_it_is(value: Any) -> Any:
+    """pandas writes 5 as 5.0 in a column that has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
