@@ -9,7 +9,7 @@ from pathlib import Path
 
 from foredraft.answer_file import AnswerFile, answer_key, answer_line
 from foredraft.answering import OPTIONS, SAMPLING_OPTIONS, Defaults, Entry, answer_all
-from foredraft.cli.flags import DEFAULT_MODEL, ModelFlags
+from foredraft.cli.flags import ModelFlags
 from foredraft.cli.terminal import notes, progress_bar
 from foredraft.errors import InputError
 from foredraft.prompt_file import BadRecord, PromptRecord, read_entries
@@ -65,7 +65,7 @@ def _key(entry: Entry, model: ModelFlags, defaults: Defaults) -> str:
     if isinstance(entry, BadRecord):
         return answer_key(entry.id, None, {})
     settings = {
-        "model": model.model or DEFAULT_MODEL,
+        "model": model.arguments()["model"],
         "weights": model.weights,
         "system": defaults.system,
         "raw": defaults.raw,

@@ -35,10 +35,9 @@ def serve(
 
     if api_key is not None and (not api_key or api_key != api_key.strip() or not api_key.isprintable()):
         raise InputError("the API key must be printable, not empty, and without white space at its ends")
-    Sampling(**decoding.given())  # a bad flag fails before the model loads
-    settings = Settings(
-        served_model_name, api_key, max_queue, decoding.given(), vars(speculation.speculation())
-    )
+    given = decoding.given()
+    Sampling(**given)  # a bad flag fails before the model loads
+    settings = Settings(served_model_name, api_key, max_queue, given, vars(speculation.speculation()))
     bound = listener.bind(host, port)
     (address, port), url = bound.getsockname()[:2], listener.url_of(bound)
     if api_key is None and not ipaddress.ip_address(address).is_loopback:

@@ -106,7 +106,8 @@ def _for_transformers(values: Mapping[str, Any]) -> dict[str, Any]:
     An "implementation" may name a kernel on the hub, which transformers would download and run.
     """
     kind = values.get("model_type")
-    known = fields(transformers.CONFIG_MAPPING[kind]) if kind in list(transformers.CONFIG_MAPPING) else ()
+    classes = transformers.CONFIG_MAPPING
+    known = fields(classes[kind]) if isinstance(kind, str) and kind in classes else ()
     spelling = {field.name.lower(): field.name for field in known}
     return {
         spelling.get(key, key): _for_transformers(value) if isinstance(value, Mapping) else value
