@@ -44,7 +44,7 @@ class CachedAttention {
 
   // Does the work that all layers of a pass share.
   void begin(const Processor& processor, const Pass& pass);
-  // Stores and attends in a single hand-over to the threads.
+  // Stores and attends in a single dispatch to the threads.
   void apply(Processor& processor, const Pass& pass, const AttentionStep& step);
 
   const CacheMemory memory;

@@ -9,7 +9,7 @@
 namespace foredraft {
 namespace {
 
-constexpr int kRowsWorthSharing = 4;  // routing or adding up fewer takes less time than a hand-over
+constexpr int kRowsWorthSharing = 4;  // routing or adding up fewer takes less time than a dispatch
 
 Buffer rows_in(std::vector<float>& memory, int rows, int width) {
   const size_t stride = (ceil_div(width, 16) | 1) * 16;  // so that rows do not share cache sets
@@ -122,7 +122,7 @@ void Experts::apply(Processor& processor, const Pass& pass, const Buffer& x, con
            [&](int row) { route(logits.row(row), &workspace.choices[row * active_]); });
   group(workspace);
 
-  // Whole experts go to threads while there is one for each, which saves four hand-overs an expert.
+  // Whole experts go to threads while there is one for each, which saves four dispatches an expert.
   // All the threads then share each of the rest.
   const std::vector<int>& chosen = workspace.chosen;
   const int whole = int(chosen.size()) / threads * threads;

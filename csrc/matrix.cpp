@@ -7,7 +7,7 @@
 namespace foredraft {
 namespace {
 
-constexpr int kBlocksWorthSharing = 128;  // rounding fewer takes less time than a hand-over
+constexpr int kBlocksWorthSharing = 128;  // rounding fewer takes less time than a dispatch
 constexpr int kPieceRows = 128;           // whose sums stay in the first-level cache
 
 template <int Width>

@@ -22,7 +22,7 @@ class Matrix {
 
   // out = x times the transposed matrix, plus the bias and the residual where given.
   // `scratch` is resized as needed and kept by the caller between calls. The steps `before` run on
-  // each row just before it is rounded, which spares them hand-overs of their own.
+  // each row just before it is rounded, which spares them dispatches of their own.
   void apply(Processor& processor, const Pass& pass, const Buffer& x, const float* bias,
              const Buffer* residual, const Buffer& out, std::vector<uint8_t>& scratch,
              std::span<const RowStep> before = {}) const;

@@ -9,7 +9,7 @@
 namespace foredraft {
 namespace {
 
-constexpr int kValuesWorthSharing = 4096;  // fewer take less time than a hand-over
+constexpr int kValuesWorthSharing = 4096;  // fewer take less time than a dispatch
 
 }
 

@@ -36,7 +36,7 @@ class Program {
 
  private:
   void admit(const Buffer& buffer, int width);
-  // Steps that work on each row alone wait here, and run in one hand-over with the next linear layer's
+  // Steps that work on each row alone wait here, and run in one dispatch with the next linear layer's
   // rounding, or with each other. `values` measures a step's work.
   void add_row_step(int values, RowStep step);
   void add_step(std::function<void(const Pass&)> step);

@@ -11,7 +11,7 @@ import pytest
 
 import foredraft
 
-EQUALS_PLAIN = "test_decode_loop.py::test_output_equals_plain_and_caches_hold_only_committed_tokens"
+EQUALS_PLAIN = "decoding/test_decode_loop.py::test_output_equals_plain_and_caches_hold_only_committed_tokens"
 FAULTS = {
     "the walk accepts any draft": (
         "decoding/walk.py",
@@ -35,7 +35,7 @@ FAULTS = {
         "decoding/walk.py",
         "residual[places[shared]] -= mass[shared]",
         "pass",
-        "test_sampling.py::test_replies_follow_the_targets_distribution",
+        "decoding/test_sampling.py::test_replies_follow_the_targets_distribution",
     ),
 }
 

@@ -5,14 +5,13 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from serving import in_a_thread, wait_for
-from support import PLAIN, make_checkpoint, need
-from test_answer_file import answers, write
-from test_commands import run
+from support import PLAIN, ROOT, make_checkpoint, need
+from support.answer_files import answers, write
+from support.commands import run
+from support.serving import in_a_thread, wait_for
 
 import foredraft
 from foredraft import Engine, Sampling, Speculation
@@ -125,7 +124,7 @@ def released(request, tmp_path_factory):
     if not (site / "foredraft").exists():
         source = tmp_path_factory.mktemp("release") / "source.tar.gz"
         archive = ["git", "archive", "--prefix=foredraft/", "--output", source, RELEASE]
-        need(not subprocess.run(archive, cwd=Path(__file__).parent.parent).returncode, "the Git history")
+        need(not subprocess.run(archive, cwd=ROOT).returncode, "the Git history")
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, source]
         subprocess.run(pip, check=True)
 

@@ -77,7 +77,7 @@ void check_linear(const Kernels& kernels, Format format, int rows, int outputs, 
 }
 
 // Any bytes are a valid block. These keep the f16 factors small, whichever bytes hold them. The weights are
-// read back by rows with one input, which tests/test_kernels.py holds to the gguf package's decoding.
+// read back by rows with one input, which tests/backends/native/test_kernels.py holds to the gguf package's decoding.
 void check_blocks(const Kernels& kernels, Dtype dtype) {
   constexpr int outputs = 35, inputs = 256, rows = 5;
   const Storage stored = kStorages[int(dtype)];

@@ -10,7 +10,7 @@ from foredraft.cli.flags import DecodingFlags, ModelFlags, SpeculationFlags
 from foredraft.cli.terminal import notes
 from foredraft.decoding.options import Sampling
 from foredraft.errors import InputError, require_extra
-from foredraft.server.settings import Settings
+from foredraft.server.settings import ServerSettings
 
 
 def serve(
@@ -39,7 +39,7 @@ def serve(
     served_model_name: Annotated[str | None, typer.Option(help="Default: as --model.")] = None,
     max_queue: Annotated[
         int, typer.Option(min=1, help="Choices running or waiting, past which the answer is 429.")
-    ] = Settings.max_queue,
+    ] = ServerSettings.max_queue,
     replicas: Annotated[int | None, typer.Option(min=1, help="Serve this many copies through Ray.")] = None,
     ray_address: Annotated[
         str | None, typer.Option(help="Of a Ray cluster, or auto. Default: start one here.")
@@ -47,14 +47,14 @@ def serve(
 ) -> None:
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page. Sampling flags set the defaults."""
     require_extra("serve", "serving", "fastapi", "uvicorn", "llguidance", "prometheus_client")
-    from foredraft.server import listener
+    from foredraft.server.http import listener
 
     keys = api_key or os.environ.get("FOREDRAFT_API_KEY", "").splitlines()
     if not all(key and key == key.strip() and key.isprintable() for key in keys):
         raise InputError("the API key must be printable, not empty, and without white space at its ends")
     given = decoding.given()
     Sampling(**given)  # a bad flag fails before the model loads
-    settings = Settings(
+    settings = ServerSettings(
         served_model_name,
         keys,
         max_queue,
@@ -74,7 +74,7 @@ def serve(
 
     if replicas or ray_address:
         require_extra("ray", "--replicas", "ray")
-        from foredraft.server.replicas import serve_replicas
+        from foredraft.server.replicas.deployment import serve_replicas
 
         bound.close()
         serve_replicas(model.arguments(), settings, (address, port), replicas or 1, ray_address, ready)

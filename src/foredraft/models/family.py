@@ -37,7 +37,7 @@ NO_ATTENTION = AttentionSpec(0, 0, 0, Rope((), 1.0, 0), 0, 1.0)  # for a recurre
 
 
 @dataclass(frozen=True)
-class Tables:
+class EmbeddingAndHead:
     """The tensors at a model's two ends, which draft heads borrow or start from."""
 
     embedding: Tensor
@@ -51,7 +51,7 @@ class Decoder(Generic[Value]):
     def __init__(
         self,
         ops: Ops[Value],
-        tables: Tables,
+        tables: EmbeddingAndHead,
         layers: Sequence[Callable[[Value, FullAttention[Value]], Value]],
         epsilon: float,
     ) -> None:
@@ -105,23 +105,23 @@ class ModelConfig(ABC):
     @abstractmethod
     def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]: ...
 
-    def tables(self, weights: Weights) -> Tables:
+    def tables(self, weights: Weights) -> EmbeddingAndHead:
         names = ["model.embed_tokens.weight", "lm_head.weight"]
         if self.tied_embeddings:  # either may stand for both; where both are stored, both are used
             names = [name for name in names if name in weights] or names
         embedding, output = (weights.take(names[i], self.vocab_size, self.hidden_size) for i in (0, -1))
-        return Tables(embedding, output, weights.take("model.norm.weight", self.hidden_size))
+        return EmbeddingAndHead(embedding, output, weights.take("model.norm.weight", self.hidden_size))
 
     def matrices(self) -> list[tuple[int, int, bool]]:
         """Each linear layer's outputs, inputs and sensitivity."""
-        return self.census.matrices
+        return self.shapes.matrices
 
     @cached_property
-    def census(self) -> "Census":
-        census = Census()
-        model = self.build(cast(Ops[None], census), _Placeholders("", []))
+    def trace_shapes(self) -> "ShapeTracer":
+        shapes = ShapeTracer()
+        model = self.build(cast(Ops[None], shapes), _Placeholders("", []))
         model.output_layer(model.tables.output)
-        return census
+        return shapes
 
 
 class _Placeholders(Weights):
@@ -129,7 +129,7 @@ class _Placeholders(Weights):
         return LoadedTensor(name, Path(), 0, "F32", shape, np.broadcast_to(np.float32(0), shape))
 
 
-class Census:
+class ShapeTracer:
     """What a model is made of, found by building it without weights."""
 
     def __init__(self) -> None:

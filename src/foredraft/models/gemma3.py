@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 from foredraft.checkpoints.weights import Tensor, Weights
-from foredraft.models.family import AttentionSpec, Decoder, ModelConfig, Tables
+from foredraft.models.family import AttentionSpec, Decoder, EmbeddingAndHead, ModelConfig
 from foredraft.models.layers import GatedMlp, Modules, SelfAttention, plus_one
 from foredraft.models.ops import Attention, FullAttention, Ops, Value
 from foredraft.models.rope import Rope, read_rope
@@ -23,7 +23,7 @@ class Gemma3Config(ModelConfig):
     attention_bias: bool
     soft_cap: float | None  # of the logits
 
-    def tables(self, weights: Weights) -> Tables:
+    def tables(self, weights: Weights) -> EmbeddingAndHead:
         tables = super().tables(weights)
         return replace(tables, norm=plus_one(tables.norm))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from foredraft.checkpoints.weights import Tensor, Weights
 from foredraft.models.family import AttentionSpec, Decoder, ModelConfig
-from foredraft.models.layers import Modules, PreNormLayer, SelfAttention, unweave
+from foredraft.models.layers import Modules, PreNormLayer, SelfAttention, deinterleave
 from foredraft.models.mixture import read_mixture
 from foredraft.models.ops import Expert, FullAttention, MixtureSpec, Ops, Value
 from foredraft.models.rope import read_rope
@@ -65,8 +65,8 @@ class GptOssConfig(ModelConfig):
             gate_up = [matrix(name, inner, width) for name in ("gate_proj", "up_proj")]
             biases = [bias(name, inner) for name in ("gate_proj", "up_proj")]
         else:
-            gate_up = unweave(matrix("gate_up_proj", 2 * inner, width), 1, 1)
-            biases = unweave(bias("gate_up_proj", 2 * inner), 1, 1)
+            gate_up = deinterleave(matrix("gate_up_proj", 2 * inner, width), 1, 1)
+            biases = deinterleave(bias("gate_up_proj", 2 * inner), 1, 1)
         return Expert(gate_up, matrix("down_proj", width, inner), biases, [bias("down_proj", width)])
 
 

@@ -22,7 +22,7 @@ def picked(tensor: Tensor, rows: NDArray[np.intp]) -> Tensor:
     return tensor.derive(lambda: tensor.mapped()[rows], shape=(len(rows), *tensor.shape[1:]))
 
 
-def unweave(tensor: Tensor, *widths: int) -> list[Tensor]:
+def deinterleave(tensor: Tensor, *widths: int) -> list[Tensor]:
     """Takes apart a tensor whose rows are runs of these widths, over and over."""
     rounds = np.arange(tensor.shape[0]).reshape(-1, sum(widths))
     return [picked(tensor, run.ravel()) for run in np.split(rounds, np.cumsum(widths)[:-1], axis=1)]

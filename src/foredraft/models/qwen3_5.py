@@ -6,8 +6,8 @@ from typing import Any, Generic, cast
 
 from foredraft.checkpoints.weights import Tensor, Weights
 from foredraft.errors import InputError
-from foredraft.models.family import NO_ATTENTION, AttentionSpec, Decoder, ModelConfig, Tables
-from foredraft.models.layers import GatedMlp, Modules, PreNormLayer, plus_one, unweave
+from foredraft.models.family import NO_ATTENTION, AttentionSpec, Decoder, EmbeddingAndHead, ModelConfig
+from foredraft.models.layers import GatedMlp, Modules, PreNormLayer, deinterleave, plus_one
 from foredraft.models.mixture import SparseMlp, read_mixture, sparse_layers
 from foredraft.models.ops import Attention, DeltaSpec, MixtureSpec, Ops, SequenceOps, Value
 from foredraft.models.rope import read_rope
@@ -24,7 +24,7 @@ class Qwen35Config(ModelConfig):
     shared_expert: int  # its width
     sparse: tuple[bool, ...]  # by layer
 
-    def tables(self, weights: Weights) -> Tables:
+    def tables(self, weights: Weights) -> EmbeddingAndHead:
         tables = super().tables(weights)
         return replace(tables, norm=plus_one(tables.norm))
 
@@ -62,7 +62,7 @@ class _GatedAttention(Generic[Value]):
             # q_proj holds each head's query, and then its gate.
             both = modules.take(f"self_attn.q_proj.{kind}", 2 * queries, *inputs)
             rest = (modules.take(f"self_attn.{x}_proj.{kind}", keys, *inputs) for x in "kv")
-            return [*unweave(both, spec.head_dim, spec.head_dim), *rest]
+            return [*deinterleave(both, spec.head_dim, spec.head_dim), *rest]
 
         self._project = ops.linear(
             take("weight", width), take("bias") if bias else (), sensitive=modules.at_edge
@@ -88,11 +88,11 @@ class _GatedDeltaNet(Generic[Value]):
         # Qwen3-Next fuses its projections, with each key head's rows together.
         if modules.has("linear_attn.in_proj_qkvz.weight"):
             runs = *[spec.key_dim] * 2, *[sharing * spec.value_dim] * 2
-            *qkv, z = unweave(take("in_proj_qkvz.weight", channels + values, width), *runs)
+            *qkv, z = deinterleave(take("in_proj_qkvz.weight", channels + values, width), *runs)
         else:
             qkv, z = [take("in_proj_qkv.weight", channels, width)], take("in_proj_z.weight", values, width)
         if modules.has("linear_attn.in_proj_ba.weight"):
-            b_and_a = unweave(take("in_proj_ba.weight", 2 * heads, width), sharing, sharing)
+            b_and_a = deinterleave(take("in_proj_ba.weight", 2 * heads, width), sharing, sharing)
         else:
             b_and_a = [take(f"in_proj_{x}.weight", heads, width) for x in "ba"]
         self._project = ops.linear([z, *qkv, *b_and_a], sensitive=modules.at_edge)

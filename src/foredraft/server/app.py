@@ -18,15 +18,15 @@ from foredraft.engine import Engine
 from foredraft.server.apis import BODIES, error_response, models, ollama, responses, tokens
 from foredraft.server.apis.fields import Body, ignored_fields
 from foredraft.server.apis.writer import Writer
-from foredraft.server.body import parse_body, receive_body
-from foredraft.server.encoding import JsonResponse
-from foredraft.server.exchange import Exchange
-from foredraft.server.failures import ApiError
-from foredraft.server.guard import IGNORED_HEADER, Guard
-from foredraft.server.query import Json
-from foredraft.server.service import Service
-from foredraft.server.settings import Settings
-from foredraft.server.visit import Visit
+from foredraft.server.http.body import parse_body, receive_body
+from foredraft.server.http.encoding import JsonResponse
+from foredraft.server.http.failures import ApiError
+from foredraft.server.http.guard import IGNORED_HEADER, Guard
+from foredraft.server.http.request_log import RequestLog
+from foredraft.server.models.service import Service
+from foredraft.server.replies.query import Json
+from foredraft.server.replies.response_stream import ResponseStream
+from foredraft.server.settings import ServerSettings
 
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -41,8 +41,8 @@ _PAGE_HEADERS = {
 _SCHEMAS = "#/components/schemas/"
 
 
-def create_app(engine: Engine, settings: Settings | None = None) -> FastAPI:
-    settings = settings or Settings()
+def create_app(engine: Engine, settings: ServerSettings | None = None) -> FastAPI:
+    settings = settings or ServerSettings()
     service = Service(engine, settings)
 
     @asynccontextmanager
@@ -96,15 +96,15 @@ def _endpoint(service: Service, model: type[Body]) -> Callable[[Request], Awaita
     """FastAPI would parse the body on the event loop."""
 
     async def endpoint(request: Request) -> Response:
-        visit, data = Visit.of(request.scope), await receive_body(request.headers, request.receive)
+        request_log, data = RequestLog.of(request.scope), await receive_body(request.headers, request.receive)
 
         def read() -> Response:
             body = parse_body(data, model)
             service.check_model(body.model)
-            visit.ignored = ignored_fields(body, service.settings.strict)
-            answer = body.answer(service, visit.client)
+            request_log.ignored = ignored_fields(body, service.settings.strict)
+            answer = body.answer(service, request_log.client)
             return (
-                Exchange(service, answer, visit, len(data))
+                ResponseStream(service, answer, request_log, len(data))
                 if isinstance(answer, Writer)
                 else JsonResponse(answer)
             )

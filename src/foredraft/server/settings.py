@@ -24,7 +24,7 @@ MAX_STORED_RESPONSES, MAX_STORED_BYTES = 1024, 64 << 20
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     name: str | None = None  # of the model, as clients see it
     api_key: str | Sequence[str] | None = field(
         default=None, repr=False

@@ -24,7 +24,7 @@ class Conversation:
     prompt_length: int
 
 
-class Source(Protocol):
+class ConversationSource(Protocol):
     def batch(self, index: int) -> list[Conversation]:
         """Returns a repeatable batch, empty past the end. Batch 0 is held out, and answered greedily."""
 

@@ -12,7 +12,7 @@ from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.weights import Weights
 from foredraft.errors import InputError
 from foredraft.export.layouts import Files, dense, speculators_files
-from foredraft.models.family import ModelConfig, Tables
+from foredraft.models.family import EmbeddingAndHead, ModelConfig
 from foredraft.models.heads.eagle3 import Eagle3
 from foredraft.models.heads.eagle3_checkpoint import EMBEDDING
 from foredraft.models.heads.eagle3_config import Eagle3Config, default_captures, read_eagle3_config
@@ -66,7 +66,7 @@ class Eagle3Design:
         }
         return cls(read_eagle3_config(values, "the new head", target))
 
-    def start(self, sample: Sample, tables: Tables, vocabulary: torch.Tensor) -> Start:
+    def start(self, sample: Sample, tables: EmbeddingAndHead, vocabulary: torch.Tensor) -> Start:
         return fitted_start(self.config, sample, random_start(self.config, sample, tables, vocabulary))
 
     def build(self, ops: Ops[torch.Tensor], weights: Weights) -> Sequence[HeadModel[torch.Tensor]]:
@@ -78,7 +78,7 @@ class Eagle3Design:
         temperature: float,
         vocabulary: NDArray[np.int64],
         target: Checkpoint,
-        tables: Tables,
+        tables: EmbeddingAndHead,
     ) -> Files:
         tensors = dict(trained)
         tensors["fc.weight"] = trained["fc.weight"] @ tensors.pop(WHITENING)
@@ -89,7 +89,9 @@ class Eagle3Design:
         )
 
 
-def random_start(config: Eagle3Config, sample: Sample, tables: Tables, vocabulary: torch.Tensor) -> Start:
+def random_start(
+    config: Eagle3Config, sample: Sample, tables: EmbeddingAndHead, vocabulary: torch.Tensor
+) -> Start:
     """Random initial weights, except for the output layer, which is copied from the target."""
     hidden, spread = config.decoder.hidden_size, sample.captured.square().mean(0).sqrt() + 1e-12
     return {

@@ -11,7 +11,7 @@ from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.mtp_layout import speculators_names
 from foredraft.checkpoints.weights import Weights
 from foredraft.export.layouts import Files, mtp_files
-from foredraft.models.family import ModelConfig, Tables
+from foredraft.models.family import EmbeddingAndHead, ModelConfig
 from foredraft.models.heads.head import HeadModel
 from foredraft.models.heads.mtp import Mtp
 from foredraft.models.llama import read_llama_config
@@ -40,7 +40,7 @@ class MtpDesign:
         self.title = "An MTP draft head" if heads == 1 else f"{heads} chained MTP draft heads"
         self.tag, self.reads = "mtp", "the model's last state"
 
-    def start(self, sample: Sample, tables: Tables, vocabulary: torch.Tensor) -> Start:
+    def start(self, sample: Sample, tables: EmbeddingAndHead, vocabulary: torch.Tensor) -> Start:
         """Initializes each head as the best linear prediction of the target's next state."""
         # A head's output is the next step's input, so only its norms can rescale the dimensions.
         states = functional.rms_norm(sample.captured, sample.captured.shape[1:])
@@ -75,7 +75,7 @@ class MtpDesign:
         temperature: float,
         vocabulary: NDArray[np.int64],
         target: Checkpoint,
-        tables: Tables,
+        tables: EmbeddingAndHead,
     ) -> Files:
         norms = [f"{names.final_norm}.weight" for names in self._names]
         tensors = {name: tensor for name, tensor in trained.items() if name != OUTPUT}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from foredraft.errors import InputError
-from foredraft.training.shards import Batch, Corpus
+from foredraft.training.shards import Corpus, TrainingBatch
 from foredraft.training.student import Student
 
 _WARM_UP_STEPS = 20
@@ -59,7 +59,7 @@ class Optimizer:
         self._adam.load_state_dict(state["adam"])
         self.counts |= state["counts"]
 
-    def _endless_batches(self) -> Iterator[Batch]:
+    def _endless_batches(self) -> Iterator[TrainingBatch]:
         counts = self.counts
         while True:
             for batch in self.corpus.batches(

@@ -26,7 +26,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class Batch:
+class TrainingBatch:
     """Several texts, concatenated. Row i has the target's states at position i."""
 
     captured: torch.Tensor  # [rows, captures * hidden size]
@@ -114,7 +114,7 @@ class Corpus:
         tokens = np.concatenate([read_array(path, "following") for path in self._paths])
         return np.bincount(tokens, minlength=vocab_size)
 
-    def batches(self, rows: int, seed: int = 0, skip: int = 0) -> Iterator[Batch]:
+    def batches(self, rows: int, seed: int = 0, skip: int = 0) -> Iterator[TrainingBatch]:
         """One shuffled pass, in batches of about `rows` rows, less the first `skip` of them."""
         groups: list[list[tuple[Path, slice]]] = []
         size = rows
@@ -126,7 +126,7 @@ class Corpus:
             size += span.stop - span.start
         return map(self._read, groups[skip:])
 
-    def _read(self, texts: Sequence[tuple[Path, slice]]) -> Batch:
+    def _read(self, texts: Sequence[tuple[Path, slice]]) -> TrainingBatch:
         parts = []
         for number, (path, span) in enumerate(texts):
             with safe_open(path, framework="pt") as file:
@@ -134,7 +134,7 @@ class Corpus:
                 part = {name: file.get_slice(name)[span] for name in names}
             parts.append(part | {"text": torch.full((span.stop - span.start,), number)})
         joined = {name: torch.cat([part[name] for part in parts]).to(self._device) for name in parts[0]}
-        return Batch(
+        return TrainingBatch(
             (joined["captured"] * joined["scales"]).flatten(1),
             joined["tokens"].long(),
             joined["final"].float(),

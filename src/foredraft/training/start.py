@@ -11,7 +11,7 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from foredraft.models.family import ModelConfig, Tables
+from foredraft.models.family import EmbeddingAndHead, ModelConfig
 from foredraft.training.shards import Corpus
 
 Start = dict[str, torch.Tensor]
@@ -62,7 +62,7 @@ def random_matrix(outputs: int, inputs: int) -> torch.Tensor:
     return torch.randn(outputs, inputs) * 0.5 / float(inputs**0.5)
 
 
-def output_layer(tables: Tables, vocabulary: torch.Tensor) -> torch.Tensor:
+def output_layer(tables: EmbeddingAndHead, vocabulary: torch.Tensor) -> torch.Tensor:
     """The target's output rows for these tokens, with its final norm's weights folded in."""
     rows = tables.output.rows(vocabulary.cpu().numpy()).read().astype(np.float32)
     return torch.from_numpy(rows * tables.norm.read().astype(np.float32)).to(vocabulary.device)
@@ -85,7 +85,7 @@ class Sample:
     earlier: torch.Tensor  # token i, likewise
 
     @classmethod
-    def of(cls, corpus: Corpus, tables: Tables) -> "Sample":
+    def of(cls, corpus: Corpus, tables: EmbeddingAndHead) -> "Sample":
         batches = list(islice(corpus.batches(512), _SAMPLE_BATCHES))
         captured, final, tokens = (
             torch.cat([getattr(batch, name).cpu() for batch in batches])

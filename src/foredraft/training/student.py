@@ -13,10 +13,10 @@ from foredraft.backends.torch.ops import TorchOps, rotate
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.weights import LoadedTensor, Weights
 from foredraft.export.layouts import Files
-from foredraft.models.family import ModelConfig, Tables
+from foredraft.models.family import EmbeddingAndHead, ModelConfig
 from foredraft.models.heads.head import HeadModel
 from foredraft.models.ops import Ops
-from foredraft.training.shards import Batch
+from foredraft.training.shards import TrainingBatch
 from foredraft.training.start import VOCABULARY, WHITENING, Sample, Start, output_layer
 
 DEPTH = 3  # of the draft chains that measure the acceptance rate
@@ -33,7 +33,7 @@ class Design(Protocol):
     @property
     def decoder(self) -> ModelConfig: ...
 
-    def start(self, sample: Sample, tables: Tables, vocabulary: torch.Tensor) -> Start: ...
+    def start(self, sample: Sample, tables: EmbeddingAndHead, vocabulary: torch.Tensor) -> Start: ...
 
     def build(self, ops: Ops[torch.Tensor], weights: Weights) -> Sequence[HeadModel[torch.Tensor]]:
         """A head for each draft step. The last serves the remaining steps too."""
@@ -44,13 +44,13 @@ class Design(Protocol):
         temperature: float,
         vocabulary: NDArray[np.int64],
         target: Checkpoint,
-        tables: Tables,
+        tables: EmbeddingAndHead,
     ) -> Files:
         """The head's files, with the whitening and the teacher's `temperature` folded into the weights."""
 
 
 class Student:
-    def __init__(self, design: Design, start: Start, tables: Tables, device: torch.device) -> None:
+    def __init__(self, design: Design, start: Start, tables: EmbeddingAndHead, device: torch.device) -> None:
         self.ops = TorchOps(device)
         tensors = [LoadedTensor.of(name, tensor.cpu().numpy()) for name, tensor in start.items()]
         self._heads = design.build(self.ops, Weights("the new head", tensors))
@@ -62,7 +62,7 @@ class Student:
     def tensors(self) -> dict[str, torch.Tensor]:
         return self.ops.tensors | self._fixed
 
-    def loss(self, batch: Batch, shares: Sequence[float], temperature: float) -> torch.Tensor:
+    def loss(self, batch: TrainingBatch, shares: Sequence[float], temperature: float) -> torch.Tensor:
         """Cross-entropy against the target's distribution. Step k runs on a random `shares[k]` of rows."""
         with torch.no_grad():
             wanted = torch.softmax(batch.final @ self._teacher.T / temperature, -1)
@@ -75,7 +75,7 @@ class Student:
         return torch.stack(losses).sum() / len(batch)
 
     @torch.no_grad()
-    def acceptance(self, batches: Iterable[Batch]) -> list[float]:
+    def acceptance(self, batches: Iterable[TrainingBatch]) -> list[float]:
         """Simulates greedy rounds over the answers, and returns the acceptance rate at each depth."""
         accepted: list[int] = []
         for batch in batches:
@@ -90,7 +90,9 @@ class Student:
                 row += 1
         return [sum(run > depth for run in accepted) / max(len(accepted), 1) for depth in range(DEPTH)]
 
-    def unroll(self, batch: Batch, shares: Sequence[float]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def unroll(
+        self, batch: TrainingBatch, shares: Sequence[float]
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yields, for each draft step, the rows whose tokens are its input, and its logits."""
         roots = torch.arange(len(batch), device=batch.text.device)
         luck = torch.rand(len(batch), device=roots.device)

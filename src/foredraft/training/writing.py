@@ -9,7 +9,7 @@ from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.engine import Engine
 from foredraft.loading import LoadOptions, assemble
 from foredraft.models.registry import read_config
-from foredraft.training.conversations import Source
+from foredraft.training.conversations import ConversationSource
 from foredraft.training.job import Display
 from foredraft.training.run_folder import RunFolder
 from foredraft.training.shards import make_shard, read_array
@@ -29,7 +29,12 @@ def load_target(
 
 
 def write_corpus(
-    target: NativeTarget, source: Source, run: RunFolder, seconds: float, tokens: int, display: Display
+    target: NativeTarget,
+    source: ConversationSource,
+    run: RunFolder,
+    seconds: float,
+    tokens: int,
+    display: Display,
 ) -> None:
     """Adds shards until time or tokens run out. The first is held out, so there are at least two."""
     shards, full = run.shards(), False

@@ -13,7 +13,7 @@ from foredraft.cache.pages import PagedSequence
 from foredraft.checkpoints.tensor import decode
 from foredraft.decoding.protocols import MAX_PASS_ROWS, Rows
 from foredraft.models.gemma4 import Gemma4Config
-from foredraft.models.heads.assistant import Assistant, AssistantCheckpoint, Source
+from foredraft.models.heads.assistant import Assistant, AssistantCheckpoint, SharedKV
 
 
 class NativeAssistant:
@@ -27,7 +27,7 @@ class NativeAssistant:
         assert isinstance(target.config, Gemma4Config)
         layers = enumerate(zip(target.config.attention, target.config.sliding, strict=True))
         sources = {
-            slides: Source(i, spec.kv_heads, spec.head_dim) for i, (spec, slides) in layers if spec.stores
+            slides: SharedKV(i, spec.kv_heads, spec.head_dim) for i, (spec, slides) in layers if spec.stores
         }
         decoder = checkpoint.config.reading(sources)
         model = Assistant(checkpoint, decoder, NativeOps(processor, weight_format))

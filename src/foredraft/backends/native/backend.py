@@ -22,7 +22,7 @@ from foredraft.cache.store import Store
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.tensor import DENSE_TYPES, Quantization, Tensor
 from foredraft.checkpoints.weights import Weights
-from foredraft.models.family import Tables
+from foredraft.models.family import EmbeddingAndHead
 from foredraft.models.heads.assistant import AssistantCheckpoint
 from foredraft.models.heads.dflash import DFlashCheckpoint
 from foredraft.models.multimodal import has_causal_images, text_weights
@@ -97,7 +97,7 @@ class _Loadable:
             self.weight_bytes = sum(matrix_bytes(*matrix, self._form) for matrix in matrices)
         self.weight_bytes += state_budget(config).bytes  # like weights, they do not grow with the tokens
 
-    def ends(self) -> Tables:
+    def ends(self) -> EmbeddingAndHead:
         return self._config.tables(self._weights)
 
     def bytes_per_token(self, captures: Sequence[int]) -> int:
@@ -107,7 +107,7 @@ class _Loadable:
         weights = self._weights
         self._progress(f"Loading {self._checkpoint.name}")
         files = describe_files(tensor.path for tensor in weights.tensors.values()) if self._store else []
-        kind = RecurrentTarget if self._config.census.deltas else NativeTarget
+        kind = RecurrentTarget if self._config.shapes.deltas else NativeTarget
         target = kind(self._processor, self._config, weights, self._form, cache_tokens, captures)
         if self._store:
             settings = self._checkpoint.config, self._config.kv_cache, self._form, tuple(captures)

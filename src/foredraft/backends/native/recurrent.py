@@ -32,7 +32,7 @@ class StateBudget(NamedTuple):
 
 
 def state_budget(config: ModelConfig) -> StateBudget:
-    if not (layers := config.census.deltas):
+    if not (layers := config.shapes.deltas):
         return StateBudget(0, 0, 0)
     state, record = (len(layers) * x for x in _kernels.GatedDelta(*astuple(layers[0])).layer_floats())
     fitting = int(memory_limit() * _MEMORY_SHARE) // (4 * state)

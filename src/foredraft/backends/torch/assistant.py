@@ -13,7 +13,7 @@ from foredraft.backends.torch.target import TorchTarget
 from foredraft.cache.pages import PagedSequence
 from foredraft.decoding.protocols import Rows
 from foredraft.errors import InputError
-from foredraft.models.heads.assistant import Assistant, AssistantCheckpoint, Source
+from foredraft.models.heads.assistant import Assistant, AssistantCheckpoint, SharedKV
 
 
 class TorchAssistant:
@@ -26,7 +26,7 @@ class TorchAssistant:
         for layer, kind in enumerate(target.config.layer_types):
             if target.config.kv_sharing_modes[layer] != "reuse":
                 own = target.config.per_layer_config[layer]
-                sources[kind == "sliding_attention"] = Source(layer, own.num_key_value_heads, own.head_dim)
+                sources[kind == "sliding_attention"] = SharedKV(layer, own.num_key_value_heads, own.head_dim)
         decoder = checkpoint.config.reading(sources)
         self._specs, self._model = decoder.attention, Assistant(checkpoint, decoder, ops)
         self._scored_clusters = checkpoint.config.scored_clusters

@@ -17,7 +17,7 @@ from foredraft.models.ops import FullAttention, Ops, Value
 from foredraft.models.settings import Settings
 
 
-class Source(NamedTuple):
+class SharedKV(NamedTuple):
     """One of the target's layers that store keys and values."""
 
     layer: int
@@ -33,7 +33,7 @@ class AssistantConfig:
     scored_clusters: int
     captures: tuple[int]
 
-    def reading(self, sources: Mapping[bool, Source]) -> Gemma4Config:
+    def reading(self, sources: Mapping[bool, SharedKV]) -> Gemma4Config:
         """`sources` are the target's last storing layers, with a sliding window and without."""
         specs = []
         for spec, slides in zip(self.decoder.attention, self.decoder.sliding, strict=True):

@@ -2,8 +2,8 @@
 
 from foredraft.server.apis import chat, completions, messages, ollama, openai, responses, tokens
 from foredraft.server.apis.fields import Body
-from foredraft.server.encoding import JsonResponse
-from foredraft.server.failures import ApiError
+from foredraft.server.http.encoding import JsonResponse
+from foredraft.server.http.failures import ApiError
 
 BODIES: dict[str, type[Body]] = {
     "/v1/chat/completions": chat.ChatBody,

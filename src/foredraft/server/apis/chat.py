@@ -17,10 +17,10 @@ from foredraft.server.apis.fields import (
     Unsupported,
 )
 from foredraft.server.apis.openai import OpenAiBody, OpenAiWriter, TextPart
-from foredraft.server.choices import Choice, ScoredToken, Step, text_of
-from foredraft.server.failures import ApiError
-from foredraft.server.query import Json
-from foredraft.server.service import Service
+from foredraft.server.http.failures import ApiError
+from foredraft.server.models.service import Service
+from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken, text_of
+from foredraft.server.replies.query import Json
 from foredraft.text.reply_formats import Function
 from foredraft.text.reply_parser import Piece
 
@@ -180,7 +180,7 @@ class ChatWriter(OpenAiWriter):
     calls_field = "tool_calls"  # also the finish reason
 
     def fields(
-        self, choice: Choice, pieces: Sequence[Piece], scored: Sequence[ScoredToken], step: Step | None
+        self, choice: Choice, pieces: Sequence[Piece], scored: Sequence[ScoredToken], step: ChoiceDelta | None
     ) -> Json:
         calls = [piece for piece in pieces if piece.kind == "call"]
         message: Json = {"role": "assistant", "content": ""} if step is None or step.first else {}

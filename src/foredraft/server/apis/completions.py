@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 from foredraft.server.apis.fields import Alternatives, Several, Unsupported
 from foredraft.server.apis.openai import OpenAiBody, OpenAiWriter
-from foredraft.server.choices import Choice, ScoredToken, Step, text_of
-from foredraft.server.failures import ApiError
-from foredraft.server.query import Json
-from foredraft.server.service import Service
+from foredraft.server.http.failures import ApiError
+from foredraft.server.models.service import Service
+from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken, text_of
+from foredraft.server.replies.query import Json
 from foredraft.server.settings import MAX_CHOICES
 from foredraft.text.reply_parser import Piece
 
@@ -42,7 +42,7 @@ class CompletionWriter(OpenAiWriter):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def fields(
-        self, choice: Choice, pieces: Sequence[Piece], scored: Sequence[ScoredToken], step: Step | None
+        self, choice: Choice, pieces: Sequence[Piece], scored: Sequence[ScoredToken], step: ChoiceDelta | None
     ) -> Json:
         logprobs = {
             "tokens": (self.token_entry(own.token, 0)["token"] for own in scored),

@@ -9,9 +9,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from foredraft.decoding.options import Policy
 from foredraft.server import settings
-from foredraft.server.failures import ApiError
-from foredraft.server.query import UNLIMITED, Json, Query
-from foredraft.server.service import Service
+from foredraft.server.http.failures import ApiError
+from foredraft.server.models.service import Service
+from foredraft.server.replies.query import UNLIMITED, Json, Query
 
 if TYPE_CHECKING:
     from foredraft.server.apis.writer import Writer

@@ -7,7 +7,7 @@ from typing import Any
 
 from foredraft.errors import InputError
 from foredraft.json_text import parse_object
-from foredraft.server.query import Json
+from foredraft.server.replies.query import Json
 from foredraft.text.tokenizer import require_unicode
 
 

@@ -20,10 +20,10 @@ from foredraft.server.apis.fields import (
     Unsupported,
 )
 from foredraft.server.apis.writer import Event, Writer
-from foredraft.server.choices import Choice, Step
-from foredraft.server.failures import ApiError
-from foredraft.server.query import Constraint, Json, Query
-from foredraft.server.service import Service
+from foredraft.server.http.failures import ApiError
+from foredraft.server.models.service import Service
+from foredraft.server.replies.choices import Choice, ChoiceDelta
+from foredraft.server.replies.query import Constraint, Json, Query
 from foredraft.text.reply_formats import Function
 from foredraft.text.reply_parser import Piece
 
@@ -243,7 +243,11 @@ class MessagesBody(QueryBody, SamplingFields):
 
 class CountTokensBody(MessagesBody):
     def answer(self, service: Service, client: bytes) -> Json:
-        return {"input_tokens": len(service.engine.encode(service.intake.chat_prompt(self._query(service))))}
+        return {
+            "input_tokens": len(
+                service.engine.encode(service.request_builder.chat_prompt(self._query(service)))
+            )
+        }
 
 
 class MessagesWriter(Writer):
@@ -256,7 +260,7 @@ class MessagesWriter(Writer):
             self._message([self._block(index, block) for index, block in enumerate(blocks)]) | self._ending()
         )
 
-    def step(self, choice: Choice, step: Step) -> Iterable[Event]:
+    def step(self, choice: Choice, step: ChoiceDelta) -> Iterable[Event]:
         if step.first:  # no sooner, as only now are the cached tokens known
             yield {"type": "message_start", "message": self._message([])}
         for piece in step.pieces or ([Piece("content", "")] if choice.reply and self._index < 0 else []):

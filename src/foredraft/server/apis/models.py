@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 from fastapi import FastAPI
 
-from foredraft.server.query import Json
-from foredraft.server.service import Service
+from foredraft.server.models.service import Service
+from foredraft.server.replies.query import Json
 
 
 def add_routes(app: FastAPI, service: Service) -> None:

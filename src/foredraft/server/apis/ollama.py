@@ -28,11 +28,11 @@ from foredraft.server.apis.fields import (
     Unsupported,
 )
 from foredraft.server.apis.writer import Event, Writer
-from foredraft.server.choices import Choice, ScoredToken, Step, text_of
-from foredraft.server.encoding import json_pieces
-from foredraft.server.failures import ApiError
-from foredraft.server.query import Constraint, Json, Query
-from foredraft.server.service import Service
+from foredraft.server.http.encoding import json_pieces
+from foredraft.server.http.failures import ApiError
+from foredraft.server.models.service import Service
+from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken, text_of
+from foredraft.server.replies.query import Constraint, Json, Query
 from foredraft.text.infill import infill_layout
 from foredraft.text.reply_parser import Piece
 
@@ -140,7 +140,7 @@ class OllamaGenerateBody(OllamaBody):
                 )
             prompt: Any = self.prompt
             if self.context:
-                service.intake.check_length(len(prompt), "prompt")
+                service.request_builder.check_length(len(prompt), "prompt")
                 prompt = [*self.context, *service.engine.tokenizer.encode(prompt)]
             query = self.ollama_query(service, prompts=[prompt], suffix=self.suffix)
         else:
@@ -193,7 +193,7 @@ class OllamaWriter(Writer):
         choice = self.choices[0]
         return self._line(choice.blocks(), choice.scored) | self._ending()
 
-    def step(self, choice: Choice, step: Step) -> Iterable[Event]:
+    def step(self, choice: Choice, step: ChoiceDelta) -> Iterable[Event]:
         if step.pieces or step.scored:
             yield self._line(step.pieces, step.scored)
 

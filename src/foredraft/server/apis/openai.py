@@ -20,10 +20,10 @@ from foredraft.server.apis.fields import (
     Unsupported,
 )
 from foredraft.server.apis.writer import Event, Writer
-from foredraft.server.choices import Choice, ScoredToken, Step
-from foredraft.server.failures import ApiError
-from foredraft.server.query import Constraint, Json, Query
-from foredraft.server.service import Service
+from foredraft.server.http.failures import ApiError
+from foredraft.server.models.service import Service
+from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken
+from foredraft.server.replies.query import Constraint, Json, Query
 from foredraft.text.reply_parser import Piece
 
 # For OpenAI's own bookkeeping.
@@ -207,7 +207,7 @@ class OpenAiWriter(Writer):
         self._options = options
 
     def fields(
-        self, choice: Choice, pieces: Sequence[Piece], scored: Sequence[ScoredToken], step: Step | None
+        self, choice: Choice, pieces: Sequence[Piece], scored: Sequence[ScoredToken], step: ChoiceDelta | None
     ) -> Json:
         """Of one step, or of the whole choice."""
         raise NotImplementedError
@@ -218,7 +218,7 @@ class OpenAiWriter(Writer):
         ]
         return self._head(self.whole_object) | self._totals() | {"choices": entries}
 
-    def step(self, choice: Choice, step: Step) -> Iterable[Event]:
+    def step(self, choice: Choice, step: ChoiceDelta) -> Iterable[Event]:
         entry = self._entry(choice) | self.fields(choice, step.pieces, step.scored, step)
         if self._options.include_drafts:
             chunk = step.chunk

@@ -23,13 +23,13 @@ from foredraft.server.apis.fields import (
 )
 from foredraft.server.apis.openai import BOOKKEEPING, ResponseFormat, error_body
 from foredraft.server.apis.writer import Event, Writer
-from foredraft.server.choices import Choice, ScoredToken, Step
-from foredraft.server.encoding import JsonResponse
-from foredraft.server.failures import ApiError
-from foredraft.server.query import Json, Query
-from foredraft.server.service import Service
+from foredraft.server.http.encoding import JsonResponse
+from foredraft.server.http.failures import ApiError
+from foredraft.server.http.request_log import RequestLog
+from foredraft.server.models.service import Service
+from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken
+from foredraft.server.replies.query import Json, Query
 from foredraft.server.settings import MAX_STORED_RESPONSES
-from foredraft.server.visit import Visit
 from foredraft.text.reply_formats import Function
 from foredraft.text.reply_parser import Piece
 
@@ -315,7 +315,7 @@ class ResponsesWriter(Writer):
         for kind in ("response.created", "response.in_progress"):
             yield self._event(kind, response=self._response("in_progress"))
 
-    def step(self, choice: Choice, step: Step) -> Iterable[Event]:
+    def step(self, choice: Choice, step: ChoiceDelta) -> Iterable[Event]:
         self._scored += (own for own in step.scored if not own.reasoning)
         for piece in step.pieces:
             yield from self._piece_events(piece)
@@ -416,10 +416,10 @@ class ResponsesWriter(Writer):
 def add_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/responses/{name}", response_model=None)
     def stored_response(name: str, request: Request) -> Any:
-        return JsonResponse(_stored(service, Visit.of(request.scope).client, name, 404)["response"])
+        return JsonResponse(_stored(service, RequestLog.of(request.scope).client, name, 404)["response"])
 
     @app.delete("/v1/responses/{name}")
     def delete_response(name: str, request: Request) -> Json:
-        _stored(service, client := Visit.of(request.scope).client, name, 404)
+        _stored(service, client := RequestLog.of(request.scope).client, name, 404)
         service.store.delete(client, name)
         return {"id": name, "object": "response", "deleted": True}

@@ -5,9 +5,9 @@ from fastapi import FastAPI
 from foredraft.server.apis import history
 from foredraft.server.apis.chat import ChatMessage, Tool
 from foredraft.server.apis.fields import Body, Messages, QueryBody, Several, Tools
-from foredraft.server.failures import ApiError
-from foredraft.server.query import Json
-from foredraft.server.service import Service
+from foredraft.server.http.failures import ApiError
+from foredraft.server.models.service import Service
+from foredraft.server.replies.query import Json
 
 
 class TokenizeBody(QueryBody):
@@ -29,7 +29,7 @@ class TokenizeBody(QueryBody):
         if [self.prompt, self.content, self.messages].count(None) != 2:
             raise ApiError(400, "give one of prompt, content and messages")
         if self.messages is None:
-            service.intake.check_length(len(text := self.prompt or self.content or ""), "prompt")
+            service.request_builder.check_length(len(text := self.prompt or self.content or ""), "prompt")
             adds = self.add_special_tokens if self.content is None else self.add_special
             tokens = engine.tokenizer.encode_prompt(text) if adds else engine.tokenizer.encode(text)
         else:
@@ -39,7 +39,7 @@ class TokenizeBody(QueryBody):
                 tools=[tool.function.neutral() for tool in self.tools],
             )
             query.template_arguments.setdefault("add_generation_prompt", self.add_generation_prompt)
-            tokens = engine.encode(service.intake.chat_prompt(query))
+            tokens = engine.encode(service.request_builder.chat_prompt(query))
         answer: Json = {"count": len(tokens), "max_model_len": engine.target.context_length, "tokens": tokens}
         if self.return_token_strs:
             answer["token_strs"] = (

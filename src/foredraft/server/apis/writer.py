@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
-from foredraft.server.choices import Choice, ScoredToken, Step
-from foredraft.server.encoding import json_pieces
-from foredraft.server.failures import ApiError
-from foredraft.server.query import Json, Query
-from foredraft.server.service import Service
+from foredraft.server.http.encoding import json_pieces
+from foredraft.server.http.failures import ApiError
+from foredraft.server.models.service import Service
+from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken
+from foredraft.server.replies.query import Json, Query
 
 Event = Json | str  # a string is sent as it is
 
@@ -39,7 +39,7 @@ class Writer:
     def opening(self) -> Iterable[Event]:
         return ()
 
-    def step(self, choice: Choice, step: Step) -> Iterable[Event]:
+    def step(self, choice: Choice, step: ChoiceDelta) -> Iterable[Event]:
         raise NotImplementedError
 
     def closing(self) -> Iterable[Event]:

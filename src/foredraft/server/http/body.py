@@ -1,0 +1,88 @@
+"""Receives a request's body, and parses it once its size is known to be safe."""
+
+import json
+from typing import Any, TypeVar
+
+import anyio
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from starlette.datastructures import Headers
+from starlette.types import Receive
+
+from foredraft.files import decode_text
+from foredraft.server import settings
+from foredraft.server.http.failures import ApiError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_UNION_LABELS = {"str", "int", "float", "bool", "constrained-str", "constrained-int", "constrained-float"}
+
+
+async def receive_body(headers: Headers, receive: Receive) -> bytes:
+    # `curl -d` does not say JSON, and may pass. A form on some other site may not.
+    if "origin" in headers and not headers.get("content-type", "").lower().startswith("application/json"):
+        raise ApiError(400, "a browser must send the body as application/json")
+    too_large = ApiError(413, f"a body may have {settings.MAX_BODY_BYTES:,} bytes")
+    declared = headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > settings.MAX_BODY_BYTES:
+        raise too_large
+    body, more = bytearray(), True
+    with anyio.move_on_after(settings.MAX_STALL_SECONDS):
+        while more and (message := await receive())["type"] == "http.request":
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            if len(body) > settings.MAX_BODY_BYTES:
+                raise too_large
+    if more:
+        raise ApiError(408, f"the whole body must arrive within {settings.MAX_STALL_SECONDS} seconds")
+    return bytes(body)
+
+
+def parse_body(data: bytes, model: type[Model]) -> Model:
+    text = decode_text(data, "the body")
+    _check_counts(text)
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ApiError(400, f"the body is not valid JSON, at character {error.pos + 1}") from None
+    except ValueError:
+        raise ApiError(400, "the body holds a number with too many digits") from None
+    if not isinstance(value, dict):
+        raise ApiError(400, "the body must be a JSON object")
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        raise _invalid(error) from None
+
+
+def _check_counts(text: str) -> None:
+    """Counts the punctuation outside strings. NumPy does that without the GIL."""
+    codes = np.frombuffer(text.encode().replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    codes = codes[~np.logical_xor.accumulate(codes == ord('"'))]
+    opens, closes = ((codes == ord(square)) | (codes == ord(curly)) for square, curly in ("[{", "]}"))
+    if (opens.view(np.int8) - closes.view(np.int8)).cumsum(dtype=np.int32).max(
+        initial=0
+    ) > settings.MAX_BODY_NESTING:
+        raise ApiError(400, f"the body is nested more than {settings.MAX_BODY_NESTING} deep")
+    for marks, most, what in (
+        (opens, settings.MAX_BODY_CONTAINERS, "objects and arrays"),
+        (codes == ord(":"), settings.MAX_BODY_KEYS, "keys"),
+        (codes == ord(","), settings.MAX_BODY_VALUES, "values"),
+    ):
+        if np.count_nonzero(marks) > most:
+            raise ApiError(400, f"a body may have {most:,} {what}")
+
+
+def _invalid(error: ValidationError) -> ApiError:
+    problems = error.errors(include_url=False, include_input=False)
+
+    def path(problem: Any) -> list[str]:
+        steps = map(str, problem["loc"])
+        return [s for s in steps if "[" not in s and not s[:1].isupper() and s not in _UNION_LABELS]
+
+    # Of the ways to read a field, the one that was meant got furthest in, or at least had the right type.
+    same_field = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
+    problem = max(same_field, key=lambda own: (len(path(own)), not own["type"].endswith("_type")))
+    param = ".".join(path(problem))[:200] or None
+    cause = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
+    return ApiError(400, f"{param or 'the body'}: {cause}", param)

@@ -1,0 +1,96 @@
+"""Decides who may call, before anything reads a request, and logs each request when it is over."""
+
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from foredraft.server.apis import error_response
+from foredraft.server.http.failures import ApiError
+from foredraft.server.http.request_log import RequestLog
+from foredraft.server.settings import ServerSettings
+
+IGNORED_HEADER = "x-foredraft-ignored"
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, public_paths: Collection[str]) -> None:
+        self._app, self._public_paths = app, public_paths
+        self._keys = [_digest(key.encode()) for key in settings.api_keys]
+        self._origins, self._hosts = settings.allowed_origins, {own.lower() for own in settings.allowed_hosts}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, request_log, app = Headers(scope=scope), RequestLog.of(scope), self._app
+
+        async def observed(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                request_log.status = message["status"]
+                if request_log.ignored:
+                    message["headers"] = [
+                        *message["headers"],
+                        (IGNORED_HEADER.encode(), request_log.ignored.encode()),
+                    ]
+            await send(message)
+
+        try:
+            if not self._keys:
+                self._check_origin(headers)
+            elif scope["path"] not in self._public_paths:
+                request_log.client = self._authenticate(headers)
+        except ApiError as error:
+            app = error_response(scope["path"], error)
+        try:
+            await app(scope, receive, observed)
+        finally:
+            request_log.write_line(scope)
+
+    def _authenticate(self, headers: Headers) -> bytes:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for sent in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            digest = _digest(sent.strip().encode("latin-1"))
+            if sum(hmac.compare_digest(digest, key) for key in self._keys):
+                return digest
+        message = "send the API key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        raise ApiError(401, message, code="invalid_api_key")
+
+    def _check_origin(self, headers: Headers) -> None:
+        """A web page can have its own name resolve to this machine, and then the browser lets it call."""
+        if (origin := headers.get("origin")) is None:
+            return
+        host = headers.get("host", "").lower()
+        if not self._is_allowed(name := _hostname(f"//{host}")):
+            message = (
+                f"a web page may not call this server as {name!r}; start it with --allow-host or --api-key"
+            )
+            raise ApiError(403, message, code="host_not_allowed")
+        scheme, _, authority = origin.lower().partition("://")
+        from_the_web = scheme in ("http", "https", "null")  # editors and extensions have schemes of their own
+        own = authority == host or _hostname(origin) in self._hosts
+        if from_the_web and not own and not {origin, "*"} & set(self._origins):
+            message = f"pages from {origin!r} may not call this server; start it with --allow-origin"
+            raise ApiError(403, message, code="origin_not_allowed")
+
+    def _is_allowed(self, name: str) -> bool:
+        """Nobody else can decide where an address or `localhost` leads."""
+        try:
+            return bool(ipaddress.ip_address(name))
+        except ValueError:
+            return f".{name}".endswith(".localhost") or name in self._hosts
+
+
+def _hostname(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are compared, so that not even the key's length shows in the time taken."""
+    return hashlib.sha256(key).digest()

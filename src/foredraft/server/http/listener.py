@@ -1,0 +1,67 @@
+"""Serves the app from this process."""
+
+import gc
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+import uvicorn
+
+from foredraft.engine import Engine
+from foredraft.errors import InputError
+from foredraft.server.app import create_app
+from foredraft.server.http.connection import TimedConnection
+from foredraft.server.http.request_log import log_to_stderr
+from foredraft.server.settings import MAX_FINISHING_SECONDS, ServerSettings
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Done before the models load, so that a port in use is reported at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"cannot listen on {host}:{port} ({error}); choose another --host or --port"
+        ) from None
+    return bound
+
+
+def url_of(bound: socket.socket) -> str:
+    host, port = bound.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def http_server(engine: Engine, settings: ServerSettings) -> uvicorn.Server:
+    app, finishing = create_app(engine, settings), MAX_FINISHING_SECONDS
+    return uvicorn.Server(
+        uvicorn.Config(
+            app, log_level="warning", ws="none", http=TimedConnection, timeout_graceful_shutdown=finishing
+        )
+    )
+
+
+def prepare_process() -> None:
+    """For a process that does nothing but serve, once its models are loaded."""
+    log_to_stderr()
+    # The decode thread asks for the GIL many times a round. A busy thread keeps it for this long.
+    sys.setswitchinterval(0.001)
+    gc.freeze()  # or each full collection would walk all that loading made, with the GIL held
+
+
+def serve(engine: Engine, settings: ServerSettings, bound: socket.socket, ready: Callable[[], None]) -> None:
+    """Until SIGTERM or Ctrl-C, after which the requests under way are finished."""
+    server = http_server(engine, settings)
+    prepare_process()
+    # For a signal that comes before uvicorn listens for them, and for its repeat when uvicorn has finished.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, server.handle_exit)
+    try:
+        bound.listen()
+    except OSError as error:
+        raise InputError(f"cannot listen on {url_of(bound)} ({error}); choose another --port") from None
+    ready()
+    server.run([bound])

@@ -1,0 +1,157 @@
+"""Turns a query into the engine's requests, each with the choice that will read its reply."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from foredraft.decoding.options import Speculation
+from foredraft.decoding.request import Request
+from foredraft.defaults import sampling_from
+from foredraft.engine import Engine, Prompt
+from foredraft.errors import InputError
+from foredraft.scoring import ScoringRequest
+from foredraft.server.http.failures import ApiError
+from foredraft.server.replies.choices import ChatChoice, Choice, TextChoice, token_offsets
+from foredraft.server.replies.grammar import constraint_fields, reply_constraint
+from foredraft.server.replies.query import Json, Query
+from foredraft.server.settings import MAX_CHARACTERS_A_TOKEN, MAX_MESSAGES, ServerSettings
+from foredraft.text.chat_prompt import ChatPrompt
+from foredraft.text.infill import infill_end_tokens, infill_prompt
+from foredraft.text.reply_formats import Function
+from foredraft.text.reply_parser import ReplyParser
+
+
+def tenant_of(client: bytes, cache_salt: str) -> int:
+    """Requests share cached prefixes only if this number is the same. It is 0 with no key and no salt."""
+    if not client and not cache_salt:
+        return 0
+    digest = hashlib.sha256(hashlib.sha256(client).digest() + cache_salt.encode(errors="surrogatepass"))
+    return int.from_bytes(digest.digest()[:16])
+
+
+class RequestBuilder:
+    """Runs on worker threads, as any of this may take long."""
+
+    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
+        self._engine, self._settings = engine, settings
+
+    def choices(self, query: Query, tenant: int) -> list[Choice]:
+        choices = self._completions(query) if query.messages is None else self._chat(query)
+        for request in filter(None, {own for choice in choices for own in (choice.request, choice.scoring)}):
+            request.cache_salt ^= tenant
+            request.tenant = tenant
+        return choices
+
+    def chat_prompt(self, query: Query) -> ChatPrompt:
+        messages, arguments = query.messages or [], dict(query.template_arguments)
+        if max(len(messages), sum(len(own.get("tool_calls", ())) for own in messages)) > MAX_MESSAGES:
+            message = f"a conversation may have {MAX_MESSAGES:,} messages, and as many tool calls"
+            raise ApiError(400, message, "messages")
+        if not messages:
+            raise ApiError(400, "the conversation is empty; send at least one message", "messages")
+        self.check_length(sum(map(_text_length, messages)), "messages")
+        if query.tools and query.tool_choice != "none":
+            arguments.setdefault("tools", [_for_template(function) for function in query.tools])
+        prompt = self._engine.chat.prompt(messages, arguments)
+        self.check_length(len(prompt.text), "messages")
+        return prompt
+
+    def check_length(self, characters: int, param: str) -> None:
+        """Tokenizing megabytes, only to refuse them, would take time from every other request."""
+        most = MAX_CHARACTERS_A_TOKEN * self._engine.target.context_length
+        if characters > most:
+            raise self._overflow(f"far too long, at {characters} characters > {most} maximum", param)
+
+    def _chat(self, query: Query) -> list[Choice]:
+        tokenizer, functions = self._engine.tokenizer, _callable(query)
+        if query.sampling.get("max_tokens") == 0:
+            raise ApiError(400, "a reply to messages needs max_tokens of at least 1", "max_tokens")
+        prompt = self.chat_prompt(query)
+        own = reply_constraint(self._engine, prompt, query, functions)
+        stops = map(tokenizer.id_of, prompt.form.calls.stops if functions else ())
+        given: Prompt = prompt
+        if query.earlier_tokens:
+            if prompt.images:
+                raise ApiError(400, "images cannot follow a context of tokens; use the chat route", "context")
+            given = [*query.earlier_tokens, *self._engine.encode(prompt)]
+        requests = self._requests(query, given, own, [token for token in stops if token is not None])
+        parsers = (ReplyParser(prompt.form, functions, prompt.opening) for _ in requests)
+        return [
+            ChatChoice(tokenizer, index, request, parser, one_call=not query.parallel_calls)
+            for index, (request, parser) in enumerate(zip(requests, parsers, strict=True))
+        ]
+
+    def _completions(self, query: Query) -> list[Choice]:
+        tokenizer, choices = self._engine.tokenizer, list[Choice]()
+        own = constraint_fields(query.constraint)
+        decodes = query.sampling.get("max_tokens") != 0
+        for prompt in query.prompts:
+            self.check_length(len(prompt) + len(query.suffix), "prompt")
+            if not isinstance(prompt, str):
+                self._check_tokens(len(prompt), decodes)
+                prompt = self._engine.encode(prompt)
+            text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
+            if query.suffix:
+                prompt = infill_prompt(tokenizer, text, query.suffix)
+            self._check_tokens(len(ids := self._engine.encode(prompt)), decodes)
+            stops = infill_end_tokens(tokenizer) if query.suffix else []
+            offsets, scoring = list[int](), None
+            if query.echo and (logprobs := query.sampling.get("logprobs")) is not None:
+                offsets = token_offsets(tokenizer, ids, text)
+                scoring = ScoringRequest(ids, logprobs, self._engine.target, tokenizer)
+            requests: Sequence[Request | None] = [None] * query.n
+            for request in self._requests(query, ids, own, stops) if decodes else requests:
+                choices.append(TextChoice(tokenizer, len(choices), ids, request, text, query.echo, offsets))
+                choices[-1].scoring = scoring
+        return choices
+
+    def _requests(self, query: Query, prompt: Prompt, own: Json, stops: Sequence[int]) -> list[Request]:
+        least = query.sampling.get("min_tokens", 0)
+        given: Json = {"max_tokens": max(query.default_max_tokens, least)} if query.default_max_tokens else {}
+        given |= {**self._settings.sampling, **query.sampling, **own}
+        if stops and not given.get("ignore_eos"):
+            given["stop_token_ids"] = [*given.get("stop_token_ids", ()), *stops]
+        sampling = sampling_from(self._engine.generation_config, given)
+        seeds = [None if sampling.seed is None else sampling.seed + index for index in range(query.n)]
+        samplings = [replace(sampling, seed=seed) for seed in seeds]
+        speculation = Speculation(**{**self._settings.speculation, **query.speculation})
+        self.check_length(len(query.speculation.get("prediction", "")), "prediction")
+        try:
+            return self._engine.requests(prompt, samplings, speculation, None)
+        except InputError:
+            self._check_tokens(len(self._engine.encode(prompt)), decodes=True)
+            raise
+
+    def _check_tokens(self, count: int, decodes: bool) -> None:
+        if not count:
+            raise ApiError(400, "the prompt is empty; give some text or token ids", "prompt")
+        if count > (most := self._engine.target.context_length - decodes):
+            room = ", which leaves no room for a reply" if decodes else ""
+            raise self._overflow(f"{count} tokens > {most} maximum{room}", None)
+
+    def _overflow(self, detail: str, param: str | None) -> ApiError:
+        """Clients know an overflow by Anthropic's words or by OpenAI's, so it has both."""
+        what = "prediction" if param == "prediction" else "prompt"
+        limit = f"This model's maximum context length is {self._engine.target.context_length} tokens"
+        return ApiError(400, f"{what} is too long: {detail}. {limit}.", param, "context_length_exceeded")
+
+
+def _callable(query: Query) -> list[Function]:
+    names = {function.name for function in query.tools}
+    if len(names) < len(query.tools):
+        raise ApiError(400, "two tools have the same name", "tools")
+    allowed = names if query.allowed_tools is None else set(query.allowed_tools)
+    if not allowed <= names or (query.tool_choice == "required" and not allowed):
+        raise ApiError(400, "tool_choice asks for a call, and tools has no such function", "tool_choice")
+    return [own for own in query.tools if own.name in allowed and query.tool_choice != "none"]
+
+
+def _for_template(function: Function) -> Json:
+    fields = {"name": function.name, "description": function.description, "parameters": function.parameters}
+    return {"type": "function", "function": {key: own for key, own in fields.items() if own is not None}}
+
+
+def _text_length(message: Json) -> int:
+    content: Any = message["content"]
+    return len(content) if isinstance(content, str) else sum(len(part.get("text", "")) for part in content)

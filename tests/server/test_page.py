@@ -1,0 +1,319 @@
+"""The page at /, in headless Chromium, against a tiny model with a draft model."""
+
+import base64
+import io
+import json
+import re
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+from support import make_checkpoint, need_program, user
+from support.serving import KEY, in_a_thread
+
+from foredraft import Engine
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
+CODE = "def f(a):\n    return a * 2  # <b>\n\nf(**b)"
+ENDLESS = "(line\n\n){300}"
+CONTRAST = """element => {
+  const pen = document.createElement("canvas").getContext("2d");
+  const paint = (colour) => {
+    pen.fillStyle = colour;
+    pen.fillRect(0, 0, 1, 1);
+    const linear = (c) => (c / 255 <= 0.04045 ? c / 255 / 12.92 : ((c / 255 + 0.055) / 1.055) ** 2.4);
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map(linear);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const behind = (at) => {
+    if (at.parentElement) behind(at.parentElement);
+    return paint(getComputedStyle(at).backgroundColor);
+  };
+  const ratio = behind(element) / paint(getComputedStyle(element).color);
+  return Math.max(ratio, 1 / ratio);
+}"""
+
+
+class Pace:
+    """Lets a test dictate a reply, hold it at a token, or slow it."""
+
+    def __init__(self):
+        self.regex, self.hold_at, self.seconds, self.released = None, None, 0, threading.Event()
+
+    def govern(self, engine):
+        def requests(prompt, samplings, *others, make=engine.requests, **named):
+            samplings = [replace(each, regex=self.regex, stop_check=self) for each in samplings]
+            return make(prompt, samplings, *others, **named)
+
+        engine.requests = requests
+
+    def __call__(self, tokens):
+        if len(tokens) == self.hold_at:
+            self.released.wait(60)
+        time.sleep(self.seconds)
+        return False
+
+
+class Tab:
+    """Adds `extra` to each request of the page, and keeps what was sent."""
+
+    def __init__(self, page, pace):
+        self.page, self.pace, self.extra, self.sent = page, pace, {}, []
+        self.box, self.alert = page.get_by_label("Message"), page.get_by_role("alert")
+        page.route("**/v1/chat/completions", self._forward)
+
+    def _forward(self, route):
+        self.sent.append(route.request.post_data_json)
+        route.continue_(post_data=json.dumps(self.sent[-1] | self.extra))
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True).last
+
+    def send(self, text, pattern="ok"):
+        self.pace.regex = pattern
+        self.box.fill(text)
+        self.box.press("Enter")
+
+    def ask(self, text, reply="ok"):
+        count = self.page.locator(".buttons").count()
+        self.send(text, re.sub(r"[^\w\s<>]", r"\\\g<0>", reply))
+        expect(self.page.locator(".buttons")).to_have_count(count + 1)
+        expect(self.button("Stop")).to_be_hidden()
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    chromium, pace = need_program("chromium", "Debian's chromium"), Pace()
+    make_checkpoint(folder := tmp_path_factory.mktemp("page"), max_position_embeddings=2048)
+    engine = Engine.load(folder, folder, threads=1)
+    pace.govern(engine)
+    with in_a_thread(engine, speculation={"policy": "fixed"}) as server, sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=QUIET)
+        page = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
+        faults = []
+        page.on(
+            "request", lambda asked: asked.url.startswith((server.url, "data:")) or faults.append(asked.url)
+        )
+        page.on("pageerror", lambda error: faults.append(error))
+        expect.set_options(timeout=60_000)
+        yield page, server.url, pace, faults
+
+
+@pytest.fixture
+def tab(site):
+    page, url, pace, faults = site
+    page.set_viewport_size({"width": 800, "height": 600})
+    page.goto(f"{url}/health")
+    page.evaluate(
+        "key => { localStorage.clear(); sessionStorage.clear(); sessionStorage['foredraft key'] = key }", KEY
+    )
+    page.goto(url)
+    expect(page.locator("#model")).to_contain_text("drafted by")
+    pace.__init__()
+    yield Tab(page, pace)
+    pace.released.set()
+    page.unroute_all()
+    found, faults[:] = faults[:], []
+    assert not found
+
+
+def test_markdown_is_drawn_safely_with_its_colours_and_replayed(tab):
+    page = tab.page
+    prose = f"# Title\n\n**bold** `a*b` snake_case_name 2 * 3 {MARKUP}\n[no](javascript:x) ![p](https://example.com/p)"
+    tab.ask(
+        MARKUP,
+        f"{prose}\n\n1. one\n   - inner\n2. two\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\n```py\n{CODE}\n```",
+    )
+    reply = page.locator(".reply")
+    shown = {
+        tag: reply.locator(tag).all_inner_texts() for tag in ("h2", "strong", "em", "ol ul", "td", "pre")
+    }
+    assert shown == {
+        "h2": ["Title"],
+        "strong": ["bold"],
+        "em": [],
+        "ol ul": ["inner"],
+        "td": ["1", "2"],
+        "pre": [CODE],
+    }
+    assert MARKUP in reply.inner_text() and page.locator(".question").inner_text() == MARKUP
+    assert page.locator("#log img, #log b").count() == 0 and page.title() == "foredraft"
+    assert [link.get_attribute("href") for link in reply.locator("a").all()] == ["https://example.com/p"]
+    style = reply.locator("pre [data-by]").first.evaluate("span => ({ ...getComputedStyle(span) })")
+    assert "monospace" in style["fontFamily"] and style["backgroundColor"] != "rgba(0, 0, 0, 0)"
+    tab.button("Copy").click()
+    expect(tab.button("Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == CODE
+
+    tab.button("Replay without drafts").click()
+    expect(page.locator(".verdict")).to_contain_text("The same text. Drafts ran at")
+    assert page.locator(".plain pre").inner_text() == CODE and page.locator(".plain [data-by]").count() == 0
+
+
+def test_a_draft_models_tokens_are_coloured_and_counted(tab):
+    tab.page.get_by_label("Most tokens").fill("40")
+    tab.send("hi", "[a-z]{99}")
+    expect(tab.page.locator(".ending")).to_contain_text("Cut off")
+    coloured = len("".join(tab.page.locator(".reply [data-by]").all_inner_texts()))  # a token is a letter
+    assert tab.page.locator(".reply [data-by=model]").count() > 0
+    expect(tab.page.locator(".figures")).to_contain_text(f" a second · {coloured} of ")
+
+
+def test_a_growing_reply_is_drawn_as_a_whole_one(tab):
+    """Seeded scraps of Markdown, a character at a time. Some are long runs of unmatched marks."""
+    differing = tab.page.evaluate(r"""async () => {
+      const { render } = await import("./markdown.js");
+      const write = (parent, { text }) => text && parent.append(text);
+      const scraps = ["\n", "\n", "\n\n", "```", "py", "- ", "1. ", "  ", "> ", "# ", "*", "**", "`", "|"];
+      scraps.push("|-|", "a");
+      let seed = 1;
+      const scrap = () => scraps[(seed = (seed * 48271) % 2147483647) % scraps.length];
+      for (const mark of scraps) {
+        render(document.createElement("div"), `${mark}a`.repeat(500) + mark.repeat(500), write);
+      }
+      return Array.from({ length: 300 }, () => Array.from({ length: 14 }, scrap).join("")).filter((text) => {
+        const [grown, whole] = [document.createElement("div"), document.createElement("div")];
+        for (let end = 0; end <= text.length; end++) render(grown, text.slice(0, end), write);
+        render(whole, text, write);
+        return grown.innerHTML !== whole.innerHTML;
+      });
+    }""")
+    assert differing == []
+
+
+def test_a_reload_keeps_the_chat_the_settings_and_what_is_typed(tab):
+    page = tab.page
+    tab.button("Settings").click()
+    fields = {"System prompt": "Be brief.", "Prediction": "as predicted, word for word", "Temperature": "0.5"}
+    for label, value in fields.items():
+        page.get_by_label(label).fill(value)
+    tab.ask("first", "<think>hm</think>as predicted, word for word")
+    assert page.locator(".reply [data-by=prediction]").count() > 0
+    assert (
+        page.locator(".reasoning p").text_content() == "hm"
+        and "hm" not in page.locator(".reply").inner_text()
+    )
+    drawn = page.locator(".reply").inner_html()
+    tab.box.fill("half typed")
+    page.reload()
+    expect(tab.box).to_have_value("half typed")
+    expect(tab.box).to_be_focused()
+    assert page.locator(".reply").inner_html() == drawn
+    assert {label: page.get_by_label(label).input_value() for label in fields} == fields
+    tab.ask("second")
+    assert [m["content"] for m in tab.sent[-1]["messages"]] == [
+        "Be brief.",
+        "first",
+        fields["Prediction"],
+        "second",
+    ]
+
+
+@pytest.mark.parametrize("how", ["Stop", "Escape", "reload"])
+def test_a_stopped_reply_stays_and_the_chat_goes_on(tab, how):
+    page, tab.pace.hold_at = tab.page, 30
+    tab.send("first", ENDLESS)
+    expect(page.locator(".reply")).to_contain_text("line")
+    tab.box.fill("the next")
+    {"Stop": tab.button("Stop").click, "Escape": lambda: tab.box.press("Escape"), "reload": page.reload}[
+        how
+    ]()
+    expect(page.locator(".ending")).to_have_text("Stopped.")
+    tab.pace.released.set()
+    expect(tab.box).to_have_value("the next")
+    expect(tab.box).to_be_focused()
+    tab.ask("the next")
+    first, partial, second = tab.sent[-1]["messages"]
+    assert [first, second] == user("first") + user("the next") and partial["content"].startswith("line")
+
+
+def test_failures_say_what_happened_and_what_to_do(tab):
+    page = tab.page
+    page.evaluate("sessionStorage.clear()")
+    page.reload()
+    expect(tab.alert).to_contain_text("needs its API key")
+    for key, words in (("wrong é→", "key is wrong"), (KEY, "")):
+        page.get_by_label("API key").fill(key)
+        page.get_by_label("API key").press("Enter")
+        expect(page.locator("#problem")).to_contain_text(words)
+    expect(page.get_by_label("API key")).to_be_hidden()
+
+    tab.send("word " * 500)
+    expect(tab.alert).to_contain_text("context of 2048 tokens. Shorten the message, or start a new chat")
+    expect(tab.box).to_have_value("word " * 500)
+    tab.ask("first", "kept")
+    page.route("**/v1/chat/completions", lambda route: route.abort("connectionrefused"))
+    tab.button("Retry").click()
+    expect(tab.alert).to_contain_text("cannot be reached. Check that")
+    expect(page.locator(".reply")).to_have_text("kept")
+    expect(tab.box).to_have_value("")
+
+
+def test_the_view_follows_the_user(tab):
+    page, log = tab.page, tab.page.locator("#log")
+    tab.ask("first", "line\n\n" * 20 + "end")
+    log.evaluate("log => log.scrollTo(0, 0)")
+    tab.pace.hold_at, tab.pace.seconds = 1, 0.01
+    tab.send("second", ENDLESS)
+    expect(page.locator(".question").last).to_be_in_viewport()
+    expect(page.get_by_text("Waiting for the first token")).to_be_in_viewport()
+    tab.pace.released.set()
+    lines = page.locator(".reply").last.locator("p")
+    expect(lines.nth(12)).to_be_attached()
+    expect(page.locator(".figures").last).to_be_in_viewport()
+    log.evaluate("log => log.scrollTo(0, 50)")
+    expect(lines.nth(lines.count() + 3)).to_be_attached()
+    assert log.evaluate("log => log.scrollTop") == 50
+    tab.button("↓ Latest").click()
+    expect(page.locator(".figures").last).to_be_in_viewport()
+
+
+def test_a_double_click_sends_once_and_a_reply_with_no_drafts_says_so(tab):
+    tab.extra, tab.pace.hold_at = {"speculation": {"policy": "off"}}, 1
+    tab.pace.regex = "okay"
+    tab.box.fill("hi")
+    tab.button("Send").dblclick(delay=30)
+    expect(tab.button("Stop")).to_be_visible()
+    tab.pace.released.set()
+    tab.button("Replay without drafts").click()
+    expect(tab.page.locator(".verdict")).to_contain_text("The same text. Nothing was drafted")
+    assert tab.page.locator("article > .reply").all_inner_texts() == ["okay"] and len(tab.sent) == 2
+
+
+def test_a_vision_model_has_an_image_button(tab, tmp_path):
+    page = tab.page
+    expect(tab.button("Add image")).to_be_hidden()
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "m", "images": True}]}))
+    page.reload()
+    Image.new("RGBA", (3072, 20), (255, 0, 0, 0)).save(tmp_path / "wide.png")
+    with page.expect_file_chooser() as chooser:
+        tab.button("Add image").click()
+    chooser.value.set_files(tmp_path / "wide.png")
+    expect(tab.button("Remove")).to_be_visible()
+    tab.send("What?")
+    expect(tab.alert).to_contain_text("image")  # this model has no eyes, and the picture is given back
+    expect(tab.button("Remove")).to_be_visible()
+    picture, text = tab.sent[0]["messages"][0]["content"]
+    sent = Image.open(io.BytesIO(base64.b64decode(picture["image_url"]["url"].split(",")[1])))
+    assert (sent.size, sent.getpixel((0, 0))[3], text["text"]) == ((1536, 10), 0, "What?")
+
+
+def test_a_phone_has_room_for_fingers_and_both_schemes_have_contrast(tab):
+    page = tab.page
+    page.set_viewport_size({"width": 360, "height": 700})
+    tab.ask("hi", f"```\n{'wide ' * 20}\n```")
+    tab.send("word " * 500)
+    expect(tab.alert).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.locator("#log").bounding_box()["height"] > 200
+    tab.button("Settings").click()
+    sizes = [control.bounding_box() for control in page.locator("button:visible, input:visible").all()]
+    assert len(sizes) > 8 and all(min(size["width"], size["height"]) >= 44 for size in sizes)
+    texts = page.locator("#problem, #model, .legend span, .figures, label, button, .code span")
+    for scheme in ("dark", "light"):
+        page.emulate_media(color_scheme=scheme)
+        assert min(texts.evaluate_all(f"all => all.map({CONTRAST})")) >= 4.5

@@ -1,0 +1,11 @@
+"""Writes prompt files and reads answer files."""
+
+import json
+
+
+def write(path, *lines):
+    path.write_text("".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in lines))
+
+
+def answers(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]

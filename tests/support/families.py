@@ -1,0 +1,76 @@
+"""Tiny random checkpoints of the families with experts, gated-delta layers or shared keys and values."""
+
+import numpy as np
+import torch
+import transformers
+
+from support import make_checkpoint, save_model
+from support.architectures import DELTA, EXPERTS, GEMMA4, SLIDING
+
+MIXTURE = EXPERTS | {"num_experts": 5}
+SHARED = {"shared_expert_intermediate_size": 20}
+FACTORS = {"short_factor": [1.0, 1.1, 1.3], "long_factor": [1.5, 3.0, 9.0]}
+
+VARIANTS = {
+    "gemma4": ("gemma4_text", GEMMA4 | {"use_double_wide_mlp": True}),
+    "gemma4 with experts": (
+        "gemma4_text",
+        GEMMA4
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 24}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "tie_word_embeddings": True}
+        | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "final_logit_softcapping": None},
+    ),
+    "gemma4 unified": ("gemma4_unified_text", SLIDING | {"global_head_dim": 16, "attention_k_eq_v": True}),
+    "qwen3.5": ("qwen3_5_text", DELTA | {"linear_value_head_dim": 70, "attention_bias": True}),
+    "qwen3.5 with experts": ("qwen3_5_moe_text", DELTA | MIXTURE | SHARED),
+    "qwen3-next": (
+        "qwen3_next", DELTA | MIXTURE | SHARED | {"mlp_only_layers": [1], "linear_key_head_dim": 10}
+    ),
+    "qwen3-moe": ("qwen3_moe", MIXTURE | {"norm_topk_prob": True}),
+    "qwen3-moe, partly dense": ("qwen3_moe", MIXTURE | {"decoder_sparse_step": 2}),
+    "gpt-oss": ("gpt_oss", SLIDING | {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5}),
+    "phi3": ("phi3", {"sliding_window": 9, "pad_token_id": 0}),
+    "phi4-mini": (
+        "phi3",
+        {"pad_token_id": 0, "original_max_position_embeddings": 16, "tie_word_embeddings": True}
+        | {"rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.5, **FACTORS}},
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "pad_token_id": 0}),
+}  # fmt: skip
+
+
+def make_variant(folder, variant, **changes):
+    """Saves it, and returns transformers' copy."""
+    family, settings = VARIANTS[variant]
+    model = make_checkpoint(folder, family, **settings | changes)
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if name.endswith("layer_scalar"):
+                tensor.uniform_(0.7, 1.2)
+            elif name.endswith("A_log"):  # a state must last, for a mistake in it to show
+                tensor -= 3
+            elif name.endswith("conv1d.weight"):
+                tensor.normal_(0, 0.6)
+            elif "gemma4" in family and name.endswith(("q_norm.weight", "k_norm.weight")):
+                tensor *= 0.5  # nothing else scales its attention scores
+            elif "qwen3_5" in family or family == "qwen3_next":
+                tensor -= int(
+                    name.endswith("norm.weight") and "linear_attn" not in name
+                )  # they are zero-centred
+            tensor.copy_(tensor.bfloat16())
+    model.save_pretrained(folder)
+    return model
+
+
+def make_multimodal(folder, whole, text, vision):
+    sizes = {
+        "vocab_size": 259, "hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 6,
+        "num_key_value_heads": 2, "max_position_embeddings": 512,
+    }  # fmt: skip
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(whole, text_config=sizes | text, vision_config=vision)
+    return save_model(transformers.AutoModelForImageTextToText, config, folder)
+
+
+def row_errors(got, expected):
+    return np.linalg.norm(got - expected, axis=-1) / np.linalg.norm(expected, axis=-1)

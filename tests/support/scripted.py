@@ -1,0 +1,55 @@
+"""A server whose model writes what the test says, for as long as the grammar lets it."""
+
+from contextlib import contextmanager
+
+import pytest
+import tokenizers
+
+from foredraft import Engine
+from foredraft.decoding.sampler import Sampler
+from foredraft.text.reply_formats import CALL_FORMATS, REASONING_FORMATS, ReplyFormat
+from support import byte_tokenizer, make_checkpoint
+from support.serving import in_a_thread
+from support.templates import prompter_of
+
+_FORMATS = [ReplyFormat(reasoning, calls) for reasoning in REASONING_FORMATS for calls in CALL_FORMATS]
+MARKERS = sorted({token for form in _FORMATS for token in form.control_tokens(True)})
+FIM = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>"]
+
+
+@contextmanager
+def scripted(folder, markers="special", **settings):
+    """`markers` are plain "text", "added" tokens or "special" ones. `says` sets the replies in turn."""
+    make_checkpoint(folder, vocab_size=300, max_position_embeddings=4096)
+    tokenizer = byte_tokenizer()
+    if markers != "text":
+        tokenizer.add_tokens(
+            [tokenizers.AddedToken(own, special=markers == "special") for own in MARKERS + FIM]
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    engine, replies, scripts = Engine.load(folder, threads=1), [], {}
+    add = engine.core.add
+
+    def start(request):
+        server.prompt = tokenizer.decode(request.tokens, skip_special_tokens=False)
+        scripts[request.sampler] = [
+            *engine.tokenizer.encode(replies.pop(0) if replies[1:] else replies[0]),
+            2,
+        ]
+        add(request)
+
+    def choose(sampler, scores, row):
+        if sampler not in scripts:
+            return usual(sampler, scores, row)
+        token, allowed = scripts[sampler][sampler.position], sampler.allowed()
+        return token if allowed is None or allowed[token] else 2
+
+    def says(*texts, template="hermes"):
+        replies[:], engine.chat = texts, prompter_of(template)
+
+    usual = Sampler.choose
+    with pytest.MonkeyPatch.context() as patch, in_a_thread(engine, name="m", **settings) as server:
+        patch.setattr(engine.core, "add", start)
+        patch.setattr(Sampler, "choose", choose)
+        server.says, server.engine = says, engine
+        yield server

@@ -1,0 +1,285 @@
+"""Every part of a conversation reaches the prompt, and every reply format is read back."""
+
+import itertools
+import json
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import TEMPLATE, byte_tokenizer, user
+from support.templates import FORMATS, OWN, SPECIAL_TOKENS, prompter_of, source_of
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from foredraft import InputError
+from foredraft.text.chat_prompt import ChatPrompter
+from foredraft.text.chat_template import ChatTemplate
+from foredraft.text.reply_formats import (
+    CALL_FORMATS,
+    HERMES,
+    LLAMA_3,
+    QWEN_XML,
+    REASONING_FORMATS,
+    THINK,
+    Function,
+    ReplyFormat,
+)
+from foredraft.text.reply_parser import Piece, ReplyParser
+from foredraft.text.tokenizer import Tokenizer
+
+SEEDS = [24, pytest.param(400, marks=pytest.mark.slow)]
+PROPERTIES = [
+    {"type": "string"},
+    {"type": ["string", "null"]},
+    {"anyOf": [{"type": "integer"}, {"type": "null"}], "default": None},
+    {"type": "integer", "enum": [1, 2], "default": 1},
+    {"type": "array", "items": {"type": "string"}},
+    {"type": "object", "additionalProperties": True},
+]
+
+
+def tool(name, **fields):
+    return {"type": "function", "function": {"name": name, **fields}}
+
+
+def call(name, arguments, id="abcdefghi"):
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def any_conversation(seed):
+    """Messages in any order, tools of any shape, and the words that they hold."""
+    chance, words, numbers = random.Random(seed), [], itertools.count()
+
+    def word():
+        words.append(f"w{next(numbers)}w")
+        return words[-1]
+
+    def content():
+        return word() if chance.random() < 0.6 else [{"type": "text", "text": word()} for _ in range(2)]
+
+    messages = []
+    for role in chance.choices(
+        ["system", "developer", "user", "assistant", "calls", "tool"], k=chance.randint(1, 7)
+    ):
+        if role != "calls":
+            messages.append({"role": role, "content": content()})
+            continue
+        ids = [f"call_{next(numbers)}" for _ in range(chance.randint(1, 3))]
+        calls = [call(word(), {word(): word()}, id) for id in ids]
+        said = content() if chance.random() < 0.5 else chance.choice(["", None])
+        thought = chance.choice([{}, {"reasoning_content": "Hm."}])
+        messages.append({"role": "assistant", "content": said, "tool_calls": calls, **thought})
+        answered = chance.sample(ids, len(ids) - (chance.random() < 0.2))
+        messages += [{"role": "tool", "tool_call_id": id, "content": content()} for id in answered]
+    tools = []
+    for _ in range(chance.randint(0, 2)):
+        fields = {"description": word()} if chance.random() < 0.7 else {}
+        if chance.random() < 0.8:
+            keys = (word(), chance.choice(["type", "description", "size"]))
+            properties = {key: chance.choice(PROPERTIES) | {"description": word()} for key in keys}
+            fields["parameters"] = {"type": "object", "properties": properties}
+        tools.append(tool(word(), **fields))
+    return messages, {"tools": tools} if tools else {}, words
+
+
+def by_transformers(name, messages, **arguments):
+    arguments = {"add_generation_prompt": True, **SPECIAL_TOKENS, **arguments}
+    try:
+        return render_jinja_template([messages], chat_template=source_of(name), **arguments)[0][0]
+    except Exception:
+        return ""
+
+
+@pytest.mark.parametrize("seeds", SEEDS)
+@pytest.mark.parametrize("name", FORMATS)
+def test_everything_reaches_the_prompt_and_as_transformers_has_it_where_that_loses_nothing(name, seeds):
+    for seed in range(seeds):
+        messages, arguments, words = any_conversation(seed)
+        text = prompter_of(name).prompt(messages, arguments).text
+        assert [word for word in words if word not in text] == [], seed
+        assert "'text'" not in text and '"type": "text"' not in text, seed
+        theirs = by_transformers(name, messages, **arguments)
+        if all(word in theirs for word in words) and "'text'" not in theirs and '"text"' not in theirs:
+            assert text == theirs, seed
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_format_is_found_and_an_agents_history_stays_in_it(name):
+    prompter = prompter_of(name)
+    assert getattr(prompter.formats.calls, "name", None) == FORMATS[name]
+    calls = [call("say", {"n": 1}, "first"), call("say", {"n": 2}, "second")]
+    messages = [
+        *({"role": role, "content": role.upper()} for role in ("system", "developer", "user")),
+        {"role": "assistant", "content": "PREAMBLE", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": id, "content": id.upper()} for id in ("first", "second")),
+        *user("AGAIN"),
+    ]
+    prompt = prompter.prompt(messages, {"tools": [tool("say")]})
+    assert prompt.form.calls.name == (FORMATS[name] or "hermes")
+    assert ('<tool_call>\n{"name": "say"' in prompt.text) == (prompt.form.calls is HERMES)
+    if "gemma-4-" not in name:  # which sets a turn's text after its results
+        places = [prompt.text.index(word) for word in ("USER", "PREAMBLE", "FIRST", "SECOND", "AGAIN")]
+        assert places == sorted(places)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_final_message_is_continued_as_transformers_does_it(name):
+    messages = [*user("hi"), {"role": "assistant", "content": "It is "}]
+    prompt = prompter_of(name).prompt(messages, {"continue_final_message": True})
+    theirs = by_transformers(name, messages, add_generation_prompt=False, continue_final_message=True)
+    assert prompt.text.rstrip().endswith("It is") and prompt.opening == "content"
+    assert prompt.text == theirs or "hi" not in theirs
+
+
+def test_a_role_that_the_template_skips_is_named():
+    source = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    with pytest.raises(InputError, match="message 2, whose role is 'User'"):
+        ChatPrompter(ChatTemplate(source, {}).render).prompt(
+            [*user("a"), {"role": "User", "content": "b"}], {}
+        )
+
+
+@pytest.mark.parametrize("place", ["config", "file"])
+def test_the_tool_use_template_is_used_when_there_are_tools(tmp_path, place):
+    byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    named = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": OWN["glm"]}]
+    if place == "file":
+        (tmp_path / "additional_chat_templates").mkdir()
+        (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(named.pop()["template"])
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    prompter = ChatPrompter(Tokenizer(tmp_path).render_chat)
+    assert prompter.prompt(user("hi"), {}).text == "<s>user: hi</s><s>assistant:"
+    prompt = prompter.prompt(user("hi"), {"tools": [tool("say")]})
+    assert (prompt.text, prompt.form.calls.name) == ('{"name": "say"}<s>user:hi</s><s>assistant:', "glm")
+
+
+def parse(chunks, form, functions, opening="start"):
+    parser, merged = ReplyParser(form, functions, opening), []
+    for piece in [found for text in chunks for found in parser.push(text)] + parser.push("", last=True):
+        if merged and merged[-1].kind == piece.kind != "call":
+            piece = Piece(piece.kind, merged.pop().text + piece.text)
+        merged.append(piece)
+    return merged
+
+
+def in_chunks(text, form, functions, opening="start"):
+    whole = parse([text], form, functions, opening)
+    for size in (1, 2, 3, 5, 16):
+        assert (
+            parse([text[at : at + size] for at in range(0, len(text), size)], form, functions, opening)
+            == whole
+        )
+    return whole
+
+
+STRINGS = ["5", "null", "", " a\n  b\n", '"quoted"', '{"a": 1}', "a </tool_call> b", "é語\\", "x:1,y}", "<b>"]
+VALUES = {
+    "string": STRINGS,
+    "integer": [0, -5],
+    "number": [1.5, 1e-07],
+    "boolean": [True, False],
+    "array": [[], [1, "a", None]],
+    "object": [{}, {"a b": {"c": [True, "d,"]}}],
+}
+SAY = Function("say-it", "Says.", {"type": "object", "properties": {kind: {"type": kind} for kind in VALUES}})
+
+
+@pytest.mark.parametrize("seeds", SEEDS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if " " not in name])
+def test_a_reply_as_the_template_writes_it_parses_alike_in_chunks_of_any_size(name, seeds):
+    prompter = prompter_of(name)
+    arguments = {"tools": [tool(SAY.name, description="Says.", parameters=SAY.parameters)]}
+    asked = prompter.prompt(user("QUESTION"), arguments)
+    reasoning, calls = asked.form
+    for seed in range(seeds // 4):
+        chance = random.Random(seed)
+        sent = [
+            {kind: chance.choice(VALUES[kind]) for kind in chance.sample(list(VALUES), chance.randint(0, 4))}
+            for _ in range(chance.randint(1, 2) if calls.joint else 1)
+        ]
+        turn = {"role": "assistant", "content": "", "tool_calls": [call(SAY.name, own) for own in sent]}
+        text = prompter.prompt([*user("QUESTION"), turn], arguments | {"add_generation_prompt": False}).text
+        text = text.partition("QUESTION")[2]
+        text = text[min(at for marker in calls.opens if (at := text.find(marker or "{")) >= 0) :]
+        text = f"{reasoning.open}\nHm.\n{reasoning.close}{reasoning.gap}{text}"
+        pieces = in_chunks(text, asked.form, [SAY])
+        assert pieces[0] == ("reasoning", "Hm.", "")
+        assert [(p.name, json.loads(p.text)) for p in pieces[1 : 1 + len(sent)]] == [
+            (SAY.name, s) for s in sent
+        ]
+
+
+TRICKY = '{"text": "a </tool_call> \\"arguments\\": é", "n": 1.10}'
+TWO_CALLS = (
+    f'<tool_call>\n{{"name": "say", "arguments": {TRICKY}}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
+)
+CALLS = [("call", TRICKY, "say"), ("call", "{}", "wait")]
+FUNCTIONS = [Function("say"), Function("wait")]
+TAGGED, BARE = ReplyFormat(THINK, HERMES), ReplyFormat(THINK, LLAMA_3)
+CHANNELS = ReplyFormat(REASONING_FORMATS[2], next(own for own in CALL_FORMATS if own.name == "harmony"))
+HM, SURE = ("reasoning", "Hm.", ""), ("content", "Sure.", "")
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "expected"),
+    [
+        (TAGGED, f"<think>\nHm.\n</think>\n\nSure. {TWO_CALLS}", [HM, SURE, *CALLS]),
+        (
+            TAGGED,
+            f'<tool_call>[{{"name": "say", "arguments": {TRICKY}}}, {{"name": "wait"}}]</tool_call>',
+            CALLS,
+        ),
+        (TAGGED, "<think>cut off </thi", [("reasoning", "cut off </thi", "")]),
+        (TAGGED, '<tool_call>{"name": "say", "arguments": {"te', None),
+        (TAGGED, 'A <tool_call>{"name": "other", "arguments": {}}</tool_call> b ', None),
+        (TAGGED, '<tool_call>{"name": "say", "arguments": {"n": NaN}}</tool_call>', None),
+        (TAGGED, " \n<thin air, and <think> later ", None),
+        (
+            BARE,
+            f'<|python_tag|>{{"name": "say", "parameters": {TRICKY}}};{{"name":"wait","parameters":{{}}}}',
+            CALLS,
+        ),
+        (BARE, '{"name": "say"}', None),
+        (ReplyFormat(THINK, QWEN_XML), "<tool_call>\n<function=say>\n<parameter=text>\ncut off", None),
+        (CHANNELS, f"{ANALYSIS}<|channel|>final<|message|>Sure.", [HM, SURE]),
+        (
+            CHANNELS,
+            f"{ANALYSIS}<|channel|>commentary<|message|>Sure.<|end|><|start|>assistant"
+            f"<|channel|>commentary to=functions.say <|constrain|>json<|message|>{TRICKY}",
+            [HM, SURE, CALLS[0]],
+        ),
+    ],
+)
+def test_replies_that_no_template_writes(form, text, expected):
+    assert in_chunks(text, form, FUNCTIONS) == (expected or [("content", text, "")])
+
+
+@pytest.mark.parametrize("calls", CALL_FORMATS, ids=lambda own: own.name)
+@settings(max_examples=40)
+@given(
+    st.sampled_from(REASONING_FORMATS),
+    st.sampled_from(["start", "opened", "content"]),
+    st.randoms(use_true_random=True),
+)
+def test_no_text_depends_on_where_its_chunks_end(calls, reasoning, opening, chance):
+    form, tags = ReplyFormat(reasoning, calls), calls.arguments if isinstance(calls.arguments, tuple) else ()
+    head = f"{calls.opens[0]}{calls.lead}say{calls.middle}"
+    fragments = [
+        head,
+        head + "{}",
+        *calls.opens,
+        calls.end,
+        calls.joint,
+        *calls.closes,
+        *tags,
+        '<|"|>',
+        "say",
+    ]
+    fragments += [reasoning.open, reasoning.close, *reasoning.skipped, *'{}[]"<;: \n1a']
+    for _ in range(8):
+        text = "".join(chance.choices(fragments, k=chance.randint(0, 12)))
+        assert parse(text, form, FUNCTIONS, opening) == parse([text], form, FUNCTIONS, opening)
+        if reasoning is THINK and opening != "opened" and "<think>" not in text:
+            assert "".join(piece.text for piece in parse(text, form, (), opening)) == text
