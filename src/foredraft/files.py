@@ -2,13 +2,16 @@
 
 import json
 import os
+import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from foredraft.errors import InputError
+from foredraft.storage import replace
 
+STANDARD_INPUT = Path("/dev/stdin")  # `read_text` takes it on Windows too
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_SETTINGS_NESTING = 32
 # The keys inside these are data, whose letter case matters.
@@ -32,7 +35,7 @@ def decode_text(data: bytes, source: str, encoding: str | None = None) -> str:
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     try:
-        data = path.read_bytes()
+        data = sys.stdin.buffer.read() if path == STANDARD_INPUT and sys.stdin else path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     refuse_lfs_pointer(path, data)
@@ -94,7 +97,7 @@ def save(path: Path, data: bytes) -> None:
                 draft.write(data)
                 draft.flush()
                 os.fsync(draft.fileno())
-            Path(folder, path.name).replace(path.resolve())
+            replace(Path(folder, path.name), path.resolve())
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 

@@ -51,10 +51,11 @@ def test_version_1_groups(machine):
 @pytest.mark.parametrize(("levels", "threads"), [("hw.perflevel0.physicalcpu) echo 8;;", 8), ("", 10)])
 def test_a_mac_uses_its_performance_cores(tmp_path, monkeypatch, levels, threads):
     sysctl = tmp_path / "sysctl"
-    sysctl.write_text(f"#!/bin/sh\ncase $2 in {levels} hw.physicalcpu) echo 10;; *) exit 1;; esac\n")
+    sysctl.write_text(f"#!/bin/sh\ncase $2 in {levels} *) exit 1;; esac\n")
     sysctl.chmod(0o755)
     monkeypatch.setattr(hardware, "_SYSCTL", sysctl)
     monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("psutil.cpu_count", lambda logical=True: 20 if logical else 10)
     assert hardware.default_threads() == threads
 
 

@@ -1,6 +1,5 @@
 """`generate --input FILE --output FILE`."""
 
-import fcntl
 import json
 import subprocess
 import sys
@@ -154,7 +153,7 @@ def test_another_file_is_left_alone(tmp_path, content, cause):
 
 
 def test_two_runs_cannot_share_a_file(tmp_path):
-    with (tmp_path / "out").open("w") as held, ExitStack() as stack:
-        fcntl.flock(held, fcntl.LOCK_EX)
+    with ExitStack() as stack:
+        AnswerFile(tmp_path / "out", [], stack)
         with pytest.raises(InputError, match="another run"):
             AnswerFile(tmp_path / "out", [], stack)

@@ -1,12 +1,14 @@
 """What this process may use of the machine."""
 
 import math
-import os
 import platform
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
+from foredraft import system
 from foredraft.errors import InputError
 
 MAX_THREADS = 1024
@@ -21,22 +23,23 @@ def thread_count(asked: int | None) -> int:
 
 
 def default_threads() -> int:
-    if platform.system() == "Linux":
-        return usable_cores(os.sched_getaffinity(0))
-    return (platform.system() == "Darwin" and _performance_cores()) or os.cpu_count() or 1
+    """One for each physical core that this process may use. Two threads on a core gain nothing."""
+    physical = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
+    if platform.system() == "Darwin":  # which has no affinity
+        return _performance_cores() or physical
+    usable = usable_cores(set(psutil.Process().cpu_affinity()))
+    # Only Linux says which CPUs share a core. Windows' affinity covers one group of at most 64 CPUs.
+    return usable if platform.system() == "Linux" else min(usable, physical)
 
 
 def _performance_cores() -> int:
-    """A pass waits for its slowest thread, so efficiency cores hold it back. Older Macs have no levels."""
-    for name in ("hw.perflevel0.physicalcpu", "hw.physicalcpu"):
-        count = subprocess.run([_SYSCTL, "-n", name], capture_output=True, text=True).stdout.strip()
-        if count.isdigit():
-            return int(count)
-    return 0
+    """Apple's efficiency cores are several times slower, and are left to other programs."""
+    asked = subprocess.run([_SYSCTL, "-n", "hw.perflevel0.physicalcpu"], capture_output=True, text=True)
+    return int(asked.stdout) if asked.stdout.strip().isdigit() else 0  # older Macs have no levels
 
 
 def usable_cores(cpus: set[int], root: Path = _ROOT) -> int:
-    """The physical cores behind these CPUs, within any cgroup quota. Two threads on a core gain nothing."""
+    """The physical cores behind these CPUs, within any cgroup quota."""
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({_read(root / topology.format(cpu)) or str(cpu) for cpu in cpus})
     for group in _cgroups(root, "cpu"):
@@ -54,8 +57,7 @@ def memory_limit(root: Path = _ROOT) -> int:
         for group in _cgroups(root, "memory")
         for name in ("memory.max", "memory.limit_in_bytes")
     ]
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+    return min([int(psutil.virtual_memory().total), *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def may_have_gpu() -> bool:
@@ -63,7 +65,7 @@ def may_have_gpu() -> bool:
 
     Apple's GPU does not count: there the native back end is the one that keeps the guarantee.
     """
-    return any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "kfd", "dxg"))
+    return system.has_gpu_driver()
 
 
 def cpu_name() -> str:
@@ -85,6 +87,6 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return path.read_text("utf-8").strip()
     except OSError:
         return ""

@@ -1,16 +1,15 @@
 """Files and pictures that go with a question."""
 
 import base64
-import fcntl
 import re
 import sys
-import termios
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from foredraft import system
 from foredraft.errors import InputError, require_extra
 from foredraft.files import decode_text
 
@@ -67,7 +66,7 @@ def input_is_waiting() -> bool:
     """Whether standard input holds piped text. It takes none of it, and never blocks."""
     with suppress(OSError, ValueError):
         if sys.stdin and not sys.stdin.isatty():
-            return any(fcntl.ioctl(sys.stdin.fileno(), termios.FIONREAD, bytes(4)))
+            return system.has_waiting_bytes(sys.stdin.fileno())
     return False
 
 

@@ -18,7 +18,8 @@ def is_interactive() -> bool:
 def messages(commands: Collection[str], take_paths: Collection[str]) -> Iterator[str]:
     """Yields each message that is not empty, until the input ends."""
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # the tokenizer then names the bad character
+        # With these escapes, the tokenizer names a bad character.
+        sys.stdin.reconfigure(encoding=None if sys.stdin.isatty() else "utf-8", errors="surrogateescape")
     for text in _edited(commands, take_paths) if is_interactive() else sys.stdin:
         text = text.removeprefix("\ufeff").rstrip()
         # The first line of pasted code keeps its indentation.

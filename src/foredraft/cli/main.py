@@ -1,6 +1,5 @@
 """The `foredraft` command."""
 
-import io
 import sys
 import warnings
 
@@ -15,7 +14,7 @@ from foredraft.cli.generate import generate
 from foredraft.cli.models import models
 from foredraft.cli.score import score
 from foredraft.cli.serve import serve
-from foredraft.cli.terminal import inert
+from foredraft.cli.terminal import inert, prepare_streams
 from foredraft.cli.train import train
 from foredraft.errors import InputError
 
@@ -23,12 +22,10 @@ from foredraft.errors import InputError
 def main() -> None:
     if sys.argv[1:] == ["--version"]:
         return print(f"foredraft {__version__}")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A terminal may lack a character, but a file or a pipe should lose none.
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    prepare_streams()
     warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
     try:
-        _app()()
+        _app()(windows_expand_args=False)  # or a prompt's *, ~, $NAME and %NAME% would be expanded
     except (InputError, OSError) as error:  # the second for such things as a full disk
         _complain("error", error)
         sys.exit(2)

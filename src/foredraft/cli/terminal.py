@@ -1,9 +1,12 @@
 """Text goes to standard output; progress and statistics go to standard error."""
 
+import io
+import sys
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 
+from foredraft import system
 from foredraft.decoding.reply import Stats
 
 if TYPE_CHECKING:
@@ -13,6 +16,16 @@ notes = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wr
 
 # A terminal would obey these, and they may come from a prompt or a model.
 _CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"} | {13: ""}
+
+
+def prepare_streams() -> None:
+    """Files and pipes carry UTF-8 with Unix line ends on every system. A terminal keeps its own encoding."""
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=errors)
+            if not stream.isatty():
+                stream.reconfigure(encoding="utf-8", errors=errors, newline="\n")
+    system.prepare_console()
 
 
 def inert(text: str) -> str:

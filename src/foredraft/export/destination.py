@@ -7,13 +7,15 @@ from foredraft.checkpoints.checkpoint import head_kind
 from foredraft.errors import InputError
 from foredraft.files import read_settings
 
+LOCK_FILE = ".training.lock"
+
 
 def check_destination(out: Path, overwrite: bool) -> None:
     try:
         nearest = next(path for path in (out, *out.resolve().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"{nearest} is not a folder that can be written; choose another --out")
-        occupied = out.exists() and any(out.iterdir())
+        occupied = out.exists() and any(path.name != LOCK_FILE for path in out.iterdir())
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
     config = read_settings(out / "config.json")

@@ -1,6 +1,5 @@
 """The JSON Lines file of `generate --output`, which a later run can resume."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -8,10 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from foredraft.errors import InputError
 from foredraft.files import decode_text, save
+from foredraft.storage import exclusive
 
 FORMAT_VERSION = 1
 _OPENING = b'{"format_version": '
@@ -37,30 +37,24 @@ class AnswerFile:
         self, path: Path, keys: Sequence[str], stack: ExitStack, old_keys: Sequence[str] = ()
     ) -> None:
         """`old_keys` are the same prompts' keys in 0.1.0, whose answers have no "settings"."""
-        self._path, self._stack, self._renamed = path, stack, dict(zip(old_keys, keys, strict=False))
+        self._path, self._renamed = path, dict(zip(old_keys, keys, strict=False))
         self.done = Counter[str]()
         self.replies = defaultdict[str, list[tuple[str, str]]](list)  # by key: text and finish reason
         with self._writing():
-            self._file = self._open_alone()
-            self._file.seek(0)
-            data = self._file.readall()
+            real = path.resolve()
+            real.open("ab").close()  # a missing folder is an error, where the lock would make it
+            busy = f"another run is writing {path}; wait for it to end"
+            stack.enter_context(exclusive(real.with_name(f".{real.name}.lock"), busy))
+            data = path.read_bytes()
             if (kept := b"".join(self._kept_lines(data, Counter(keys)))) != data:
                 save(path, kept)
-                self._file = self._open_alone()
+            self._file = stack.enter_context(path.open("ab", buffering=0))
 
     def append(self, line: bytes) -> None:
         with self._writing():
             while line:
                 line = line[self._file.write(line) :]
             os.fsync(self._file.fileno())
-
-    def _open_alone(self) -> Any:
-        file: BinaryIO = self._stack.enter_context(self._path.open("a+b", buffering=0))
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another run is writing {self._path}; wait for it to end") from None
-        return file
 
     def _kept_lines(self, data: bytes, wanted: Counter[str]) -> Iterator[bytes]:
         """Drops an unfinished last line, and the errors, which are tried again."""

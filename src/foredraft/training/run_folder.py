@@ -1,18 +1,18 @@
 """An unfinished run's files. Each is written whole, so a killed run can resume."""
 
-import fcntl
 import io
-import os
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from foredraft.errors import InputError
-from foredraft.export.destination import check_destination
+from foredraft.export.destination import LOCK_FILE, check_destination
 from foredraft.files import json_bytes, read_object, save
+from foredraft.storage import exclusive
 
 FORMAT_VERSION = 1
 
@@ -27,25 +27,23 @@ class RunFolder:
         self.resumes = self._check()
 
     def __enter__(self) -> "RunFolder":
-        try:
-            self._out.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self._out, os.O_RDONLY)
-        except OSError as error:
-            raise InputError(f"cannot write {self._out}: {error.strerror}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._lock)
-            raise InputError(f"another process is training into {self._out}; choose another --out") from None
-        self.resumes = self._check()  # again: another run may have ended since
-        if not self.resumes:
-            self.remove()
-            self.path.mkdir(exist_ok=True)
-            save(self.path / "run.json", json_bytes(self._settings | {"overwrite": self._overwrite}))
+        busy = f"another process is training into {self._out}; choose another --out"
+        with ExitStack() as stack:
+            try:
+                self._out.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(exclusive(self._out / LOCK_FILE, busy))
+            except OSError as error:
+                raise InputError(f"cannot write {self._out}: {error.strerror}") from None
+            self.resumes = self._check()  # again: another run may have ended since
+            if not self.resumes:
+                self.remove()
+                self.path.mkdir(exist_ok=True)
+                save(self.path / "run.json", json_bytes(self._settings | {"overwrite": self._overwrite}))
+            self._lock = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._lock)
+        self._lock.close()
 
     def shards(self) -> list[Path]:
         return sorted(self.path.glob("shard-*.safetensors"))

@@ -1,0 +1,45 @@
+"""Linux and macOS. `windows.py` has the same functions."""
+
+import fcntl
+import os
+import termios
+from pathlib import Path
+
+
+def restrict_to_owner(path: Path) -> bool:
+    """Shuts other users out of a file or a folder. Returns False if it belongs to one of them."""
+    status = path.stat()
+    if status.st_uid != os.geteuid():
+        return False
+    if status.st_mode & 0o077:
+        path.chmod(status.st_mode & 0o700)
+    return True
+
+
+def open_for_reading(path: Path) -> int:
+    """A descriptor that does not stop anyone from renaming or deleting the file."""
+    return os.open(path, os.O_RDONLY)
+
+
+def read_at(descriptor: int, size: int, offset: int) -> bytes:
+    """Threads and forked processes may share the descriptor."""
+    return os.pread(descriptor, size, offset)
+
+
+def change_time(descriptor: int) -> int:
+    """A number that any write changes, and that copying tools do not set back as they do the mtime."""
+    return os.fstat(descriptor).st_ctime_ns
+
+
+def has_waiting_bytes(descriptor: int) -> bool:
+    """Whether a pipe or a file has something to read. It takes nothing, and never blocks."""
+    return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+
+
+def has_gpu_driver() -> bool:
+    """NVIDIA's, AMD's, or the one that WSL passes through."""
+    return any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "kfd", "dxg"))
+
+
+def prepare_console() -> None:
+    """Terminals here obey colour codes without being asked."""
