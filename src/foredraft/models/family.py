@@ -117,7 +117,7 @@ class ModelConfig(ABC):
         return self.shapes.matrices
 
     @cached_property
-    def trace_shapes(self) -> "ShapeTracer":
+    def shapes(self) -> "ShapeTracer":
         shapes = ShapeTracer()
         model = self.build(cast(Ops[None], shapes), _Placeholders("", []))
         model.output_layer(model.tables.output)
