@@ -75,6 +75,7 @@ samplings = st.builds(
     ignore_eos=st.booleans(),
     repetition_penalty=st.sampled_from([1, 1.3]),
     frequency_penalty=st.sampled_from([0, 0.2]),
+    repeat_last_n=st.sampled_from([None, 3]),
 )
 speculations = st.builds(
     Speculation,

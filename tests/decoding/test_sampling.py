@@ -179,3 +179,20 @@ def test_a_custom_drafters_draws_keep_the_distribution(policy):
     ]
     counts = Counter(tuple(reply.token_ids) for reply in replies)
     assert_frequencies(counts, three_token_probabilities(logits, prompt, 1.5, None))
+
+
+@pytest.mark.parametrize("size", [-1, 0, 1, 5, 64])
+def test_penalties_in_a_window_are_llama_cpps(size):
+    rng = np.random.default_rng(size + 1)
+    tokens = rng.integers(12, size=9).tolist()
+    options = Sampling(repetition_penalty=1.5, presence_penalty=1, frequency_penalty=0.25, repeat_last_n=size)
+    sampler = Sampler(options, 0, tokens, [], 12)
+    for token in rng.integers(12, size=20).tolist():
+        logits = rng.normal(size=12).astype(np.float32)
+        expected, window = logits.copy(), tokens if size < 0 else tokens[max(len(tokens) - size, 0) :]
+        for seen in set(window):
+            expected[seen] *= 1 / 1.5 if logits[seen] > 0 else 1.5
+            expected[seen] -= 1 + 0.25 * window.count(seen)
+        np.testing.assert_allclose(sampler.adjust(logits), expected, atol=1e-6)
+        tokens = [*tokens, token]
+        sampler.advance(token)

@@ -1,6 +1,7 @@
 """Chooses a token from a row of logits. It knows nothing of drafts."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -51,9 +52,14 @@ class Sampler:
         if self._reshapes:
             self._bias = np.zeros(vocab_size, np.float32)
             self._bias[list(options.logit_bias)] = list(options.logit_bias.values())
-            self._counts = np.zeros(vocab_size, np.float32)  # in the output
+            self._counts = np.zeros(vocab_size, np.float32)  # in the output, or in the window
             self._in_prompt = np.zeros(vocab_size, np.bool_)
-            self._in_prompt[list(prompt)] = True
+            self._window = deque[int]()
+            if options.repeat_last_n is None:
+                self._in_prompt[list(prompt)] = True
+            else:  # as in llama.cpp, every penalty counts the last tokens, the prompt's among them
+                for token in prompt[-options.repeat_last_n :] if options.repeat_last_n > 0 else prompt:
+                    self._count(token)
 
     @property
     def adjusts(self) -> bool:
@@ -72,10 +78,17 @@ class Sampler:
     def advance(self, token: int) -> None:
         self.position += 1
         if self._reshapes:
-            self._counts[token] += 1
+            self._count(token)
         if self._grammar and token not in self._end_tokens:
             self._grammar.advance(token)
             self.allowed()  # so that a grammar's error is raised here, and not in a shared draft pass
+
+    def _count(self, token: int) -> None:
+        self._counts[token] += 1
+        if (size := self.options.repeat_last_n) is not None and size >= 0:
+            self._window.append(token)
+            if len(self._window) > size:
+                self._counts[self._window.popleft()] -= 1
 
     def choose(self, scores: Scores, row: int) -> int:
         if self.options.temperature == 0 and not self.adjusts:
