@@ -60,7 +60,7 @@ def picture(**part):
         ({"n": True}, "n: "),
         ({"temperature": float("nan")}, "temperature"),
         ({"typical_p": 0.5}, "typical_p: this server samples with"),
-        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "whole context"),
+        ({"repeat_last_n": -2}, "repeat_last_n"),
         ({"modalities": ["audio"]}, "only text"),
         ({"suffix": "a", "tools": [{"type": "web_search"}]}, "no tools of its own"),
         ({"regex": "a", "grammar": 'start: "a"'}, "only one"),

@@ -88,9 +88,9 @@ def as_a_command(*flags, seconds=120):
 
 
 @contextmanager
-def in_a_thread(engine, **settings):
+def in_a_thread(engine, api_key=(KEY,), **settings):
     bound = bind("127.0.0.1", 0)
-    server = http_server(engine, ServerSettings(**{"api_key": KEY, **settings}))
+    server = http_server(engine, ServerSettings(api_keys=api_key or (), **settings))
     thread = threading.Thread(target=server.run, args=([bound],), daemon=True)
     thread.start()
     try:

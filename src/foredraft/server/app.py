@@ -23,8 +23,9 @@ from foredraft.server.http.encoding import JsonResponse
 from foredraft.server.http.failures import ApiError
 from foredraft.server.http.guard import IGNORED_HEADER, Guard
 from foredraft.server.http.request_log import RequestLog
-from foredraft.server.models.service import Service
+from foredraft.server.models.server import Server
 from foredraft.server.replies.query import Json
+from foredraft.server.replies.response_store import Client
 from foredraft.server.replies.response_stream import ResponseStream
 from foredraft.server.settings import ServerSettings
 
@@ -41,14 +42,13 @@ _PAGE_HEADERS = {
 _SCHEMAS = "#/components/schemas/"
 
 
-def create_app(engine: Engine, settings: ServerSettings | None = None) -> FastAPI:
-    settings = settings or ServerSettings()
-    service = Service(engine, settings)
+def create_app(engine: Engine, settings: ServerSettings) -> FastAPI:
+    server = Server(engine, settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        await asyncio.to_thread(service.driver.stop)
+        await asyncio.to_thread(server.driver.stop)
 
     # FastAPI's own documentation pages would load scripts from elsewhere.
     app = FastAPI(docs_url=None, redoc_url=None, lifespan=lifespan, default_response_class=JsonResponse)
@@ -67,18 +67,18 @@ def create_app(engine: Engine, settings: ServerSettings | None = None) -> FastAP
     for path, body in BODIES.items():
         content = {"application/json": {"schema": {"$ref": _SCHEMAS + body.__name__}}}
         described = {"requestBody": {"required": True, "content": content}}
-        app.post(path, name=body.__name__, openapi_extra=described)(_endpoint(service, body))
+        app.post(path, name=body.__name__, openapi_extra=described)(_endpoint(server, body))
     for api in (models, responses, ollama, tokens):
-        api.add_routes(app, service)
+        api.add_routes(app, server)
 
     @app.get("/health")
     async def health() -> Json:
-        service.check_engine()
+        server.check_engine()
         return {"status": "ok"}
 
     @app.get("/metrics")
     def metrics() -> Response:
-        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(server.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException) and error.status_code == 404:
@@ -92,7 +92,7 @@ def create_app(engine: Engine, settings: ServerSettings | None = None) -> FastAP
     return app
 
 
-def _endpoint(service: Service, model: type[Body]) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(server: Server, model: type[Body]) -> Callable[[Request], Awaitable[Response]]:
     """FastAPI would parse the body on the event loop."""
 
     async def endpoint(request: Request) -> Response:
@@ -100,19 +100,19 @@ def _endpoint(service: Service, model: type[Body]) -> Callable[[Request], Awaita
 
         def read() -> Response:
             body = parse_body(data, model)
-            service.check_model(body.model)
-            request_log.ignored = ignored_fields(body, service.settings.strict)
-            answer = body.answer(service, request_log.client)
+            server.check_model(body.model)
+            request_log.ignored = ignored_fields(body, server.settings.strict)
+            answer = body.answer(server.model, Client(request_log.client, server.store))
             return (
-                ResponseStream(service, answer, request_log, len(data))
+                ResponseStream(server, answer, request_log, len(data))
                 if isinstance(answer, Writer)
                 else JsonResponse(answer)
             )
 
         try:
-            return await service.off_the_loop(read, len(data))
+            return await server.off_the_loop(read, len(data))
         except Exception as error:
-            raise service.failure(error) from None
+            raise server.failure(error) from None
 
     return endpoint
 

@@ -26,9 +26,7 @@ MAX_STORED_RESPONSES, MAX_STORED_BYTES = 1024, 64 << 20
 @dataclass(frozen=True)
 class ServerSettings:
     name: str | None = None  # of the model, as clients see it
-    api_key: str | Sequence[str] | None = field(
-        default=None, repr=False
-    )  # clients with different keys share nothing
+    api_keys: Sequence[str] = field(default=(), repr=False)  # clients with different keys share nothing
     max_queue: int = 256  # choices that are running or waiting
     sampling: Mapping[str, Any] = field(default_factory=dict)  # defaults, by field
     speculation: Mapping[str, Any] = field(default_factory=dict)
@@ -36,7 +34,3 @@ class ServerSettings:
     allowed_hosts: Sequence[str] = ()
     strict: bool = False  # whether an unknown field is an error
     replicated: bool = False  # whether a client's next request may reach another process
-
-    @property
-    def api_keys(self) -> Sequence[str]:
-        return [self.api_key] if isinstance(self.api_key, str) else self.api_key or []

@@ -18,9 +18,10 @@ from foredraft.server.apis.fields import (
 )
 from foredraft.server.apis.openai import OpenAiBody, OpenAiWriter, TextPart
 from foredraft.server.http.failures import ApiError
-from foredraft.server.models.service import Service
+from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken, text_of
 from foredraft.server.replies.query import Json
+from foredraft.server.replies.response_store import Client
 from foredraft.text.reply_formats import Function
 from foredraft.text.reply_parser import Piece
 
@@ -149,12 +150,11 @@ class ChatBody(OpenAiBody):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
-    def answer(self, service: Service, client: bytes) -> "ChatWriter":
+    def answer(self, model: LoadedModel, client: Client) -> "ChatWriter":
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         legacy = bool(self.functions) and not self.tools
         query = self.openai_query(
-            service,
             (self.top_logprobs or 0) if self.logprobs else None,
             effort=self.reasoning_effort,
             continues=self.continue_final_message,
@@ -172,7 +172,7 @@ class ChatBody(OpenAiBody):
         else:
             query.tool_choice, query.parallel_calls = "required", False
             query.allowed_tools = [(choice.function if isinstance(choice, Tool) else choice).name]
-        return (FunctionCallWriter if legacy else ChatWriter)(service, query, self.stream_options)
+        return (FunctionCallWriter if legacy else ChatWriter)(model, query, self.stream_options)
 
 
 class ChatWriter(OpenAiWriter):

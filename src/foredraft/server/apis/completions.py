@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 from foredraft.server.apis.fields import Alternatives, Several, Unsupported
 from foredraft.server.apis.openai import OpenAiBody, OpenAiWriter
 from foredraft.server.http.failures import ApiError
-from foredraft.server.models.service import Service
+from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken, text_of
 from foredraft.server.replies.query import Json
+from foredraft.server.replies.response_store import Client
 from foredraft.server.settings import MAX_CHOICES
 from foredraft.text.reply_parser import Piece
 
@@ -26,7 +27,7 @@ class CompletionBody(OpenAiBody):
     echo: bool = False
     suffix: str = ""
 
-    def answer(self, service: Service, client: bytes) -> "CompletionWriter":
+    def answer(self, model: LoadedModel, client: Client) -> "CompletionWriter":
         prompt: Any = self.prompt
         prompts = [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
         if len(prompts) * self.n > MAX_CHOICES:
@@ -34,8 +35,8 @@ class CompletionBody(OpenAiBody):
         if self.echo and self.suffix:
             raise ApiError(400, "a prompt with a suffix cannot be echoed; drop one of the two", "echo")
         fields = {"prompts": prompts, "echo": self.echo, "suffix": self.suffix}
-        query = self.openai_query(service, self.logprobs, default_max_tokens=_DEFAULT_TOKENS, **fields)
-        return CompletionWriter(service, query, self.stream_options)
+        query = self.openai_query(self.logprobs, default_max_tokens=_DEFAULT_TOKENS, **fields)
+        return CompletionWriter(model, query, self.stream_options)
 
 
 class CompletionWriter(OpenAiWriter):

@@ -10,8 +10,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from foredraft.decoding.options import Policy
 from foredraft.server import settings
 from foredraft.server.http.failures import ApiError
-from foredraft.server.models.service import Service
+from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.replies.query import UNLIMITED, Json, Query
+from foredraft.server.replies.response_store import Client
 
 if TYPE_CHECKING:
     from foredraft.server.apis.writer import Writer
@@ -64,7 +65,7 @@ class Part(BaseModel):
 class Body(Part):
     model: str = ""
 
-    def answer(self, service: Service, client: bytes) -> "Writer | Json":
+    def answer(self, model: LoadedModel, client: Client) -> "Writer | Json":
         """The whole response, or the writer of one that must be decoded. Runs on a worker thread."""
         raise NotImplementedError
 
@@ -91,21 +92,15 @@ class SamplingFields(Part):
     ignore_eos: bool | None = None
     repetition_penalty: Positive = None
     repeat_penalty: Positive = None
-    repeat_last_n: Annotated[int, Field(ge=-1)] = -1
+    repeat_last_n: Annotated[int | None, Field(ge=-1)] = None
     presence_penalty: Penalty = None
     frequency_penalty: Penalty = None
 
-    def sampling(self, service: Service, max_tokens: int | None, stop: str | list[str] | None = None) -> Json:
+    def sampling(self, max_tokens: int | None, stop: str | list[str] | None = None) -> Json:
         """By the names of `Sampling`, with only what was given."""
         given = self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
-        window = given.pop("repeat_last_n")
         if "repeat_penalty" in given:
             given.setdefault("repetition_penalty", given.pop("repeat_penalty"))
-        if window == 0:
-            given["repetition_penalty"] = 1.0
-        elif 0 < window < service.engine.target.context_length and given.get("repetition_penalty", 1) != 1:
-            message = "repeat_last_n: the penalty here covers the whole context; give -1, or 0 for none"
-            raise ApiError(400, message, "repeat_last_n")
         if self.seed == -1:  # at random, to all but OpenAI
             given["seed"] = None
         if max_tokens is not None:

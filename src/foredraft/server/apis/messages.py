@@ -21,9 +21,10 @@ from foredraft.server.apis.fields import (
 )
 from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.failures import ApiError
-from foredraft.server.models.service import Service
+from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.replies.choices import Choice, ChoiceDelta
 from foredraft.server.replies.query import Constraint, Json, Query
+from foredraft.server.replies.response_store import Client
 from foredraft.text.reply_formats import Function
 from foredraft.text.reply_parser import Piece
 
@@ -210,10 +211,10 @@ class MessagesBody(QueryBody, SamplingFields):
     output_format: OutputFormat | None = None
     thread: Thread | None = None
 
-    def answer(self, service: Service, client: bytes) -> "MessagesWriter | Json":
-        return MessagesWriter(service, self._query(service))
+    def answer(self, model: LoadedModel, client: Client) -> "MessagesWriter | Json":
+        return MessagesWriter(model, self._query())
 
-    def _query(self, service: Service) -> Query:
+    def _query(self) -> Query:
         if self.thread and self.thread.type == "continue":  # on this code, the client sends everything again
             reason = "thread: this server keeps no threads; send the whole conversation"
             raise ApiError(400, reason, "thread", "thread_not_found")
@@ -237,17 +238,13 @@ class MessagesBody(QueryBody, SamplingFields):
             allowed_tools=[choice.name] if choice.type == "tool" else None,
             parallel_calls=choice.type != "tool" and not choice.disable_parallel_tool_use,
             constraint=form and Constraint("json_schema", form.schema_, strict=False),
-            sampling=self.sampling(service, self.max_tokens, self.stop_sequences),
+            sampling=self.sampling(self.max_tokens, self.stop_sequences),
         )
 
 
 class CountTokensBody(MessagesBody):
-    def answer(self, service: Service, client: bytes) -> Json:
-        return {
-            "input_tokens": len(
-                service.engine.encode(service.request_builder.chat_prompt(self._query(service)))
-            )
-        }
+    def answer(self, model: LoadedModel, client: Client) -> Json:
+        return {"input_tokens": len(model.engine.encode(model.request_builder.chat_prompt(self._query())))}
 
 
 class MessagesWriter(Writer):
@@ -297,7 +294,7 @@ class MessagesWriter(Writer):
         return {"type": "text", "text": piece.text}
 
     def _message(self, content: list[Json]) -> Json:
-        head = {"id": f"msg_{self.nonce}", "type": "message", "role": "assistant", "model": self.service.name}
+        head = {"id": f"msg_{self.nonce}", "type": "message", "role": "assistant", "model": self.model.name}
         return head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
 
     def _ending(self) -> Json:

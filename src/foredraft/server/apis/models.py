@@ -4,17 +4,17 @@ from datetime import UTC, datetime
 
 from fastapi import FastAPI
 
-from foredraft.server.models.service import Service
+from foredraft.server.models.server import Server
 from foredraft.server.replies.query import Json
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
-    engine, name = service.engine, service.name
-    since = datetime.fromtimestamp(service.created, UTC).isoformat()
+def add_routes(app: FastAPI, server: Server) -> None:
+    engine, name = server.model.engine, server.model.name
+    since = datetime.fromtimestamp(server.created, UTC).isoformat()
     card = {
         "id": name,
         "object": "model",
-        "created": service.created,
+        "created": server.created,
         "owned_by": "foredraft",
         "type": "model",
         "display_name": name,
@@ -31,5 +31,5 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        service.check_model(name)
+        server.check_model(name)
         return card

@@ -30,9 +30,11 @@ from foredraft.server.apis.fields import (
 from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.encoding import json_pieces
 from foredraft.server.http.failures import ApiError
-from foredraft.server.models.service import Service
+from foredraft.server.models.loaded_model import LoadedModel
+from foredraft.server.models.server import Server
 from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken, text_of
 from foredraft.server.replies.query import Constraint, Json, Query
+from foredraft.server.replies.response_store import Client
 from foredraft.text.infill import infill_layout
 from foredraft.text.reply_parser import Piece
 
@@ -89,33 +91,32 @@ class OllamaBody(QueryBody):
     logprobs: bool = False
     top_logprobs: Alternatives = None
 
-    def ollama_query(self, service: Service, **fields: Any) -> Query:
-        sampling = self.options.sampling(service, self.options.num_predict or None, self.options.stop)
+    def ollama_query(self, **fields: Any) -> Query:
+        sampling = self.options.sampling(self.options.num_predict or None, self.options.stop)
         sampling["logprobs"] = (self.top_logprobs or 0) if self.logprobs else None
         schema = {"type": "object"} if self.format == "json" else self.format
         constraint = Constraint("json_schema", schema, strict=False) if schema else None
         return self.query(self.think, sampling=sampling, constraint=constraint, **fields)
 
-    def loaded(self, service: Service, **fields: Any) -> Json:
+    def loaded(self, model: LoadedModel, **fields: Any) -> Json:
         """Clients send an empty request to have the model loaded."""
-        return _head(self.model or service.name) | fields | {"done": True, "done_reason": "load"}
+        return _head(self.model or model.name) | fields | {"done": True, "done_reason": "load"}
 
 
 class OllamaChatBody(OllamaBody):
     messages: Messages[OllamaMessage] = []
     tools: Tools[Tool] = []
 
-    def answer(self, service: Service, client: bytes) -> "OllamaWriter | Json":
+    def answer(self, model: LoadedModel, client: Client) -> "OllamaWriter | Json":
         if not self.messages:
-            return self.loaded(service, message={"role": "assistant", "content": ""})
+            return self.loaded(model, message={"role": "assistant", "content": ""})
         last = self.messages[-1]
         query = self.ollama_query(
-            service,
             continues=last.role == "assistant" and bool(last.content) and not last.tool_calls,
             messages=history.link_results([message.for_template() for message in self.messages]),
             tools=[tool.function.neutral() for tool in self.tools],
         )
-        return OllamaWriter(service, query, self.model)
+        return OllamaWriter(model, query, self.model)
 
 
 class OllamaGenerateBody(OllamaBody):
@@ -130,26 +131,26 @@ class OllamaGenerateBody(OllamaBody):
     raw: bool = False
     context: Several[int] = []
 
-    def answer(self, service: Service, client: bytes) -> "OllamaWriter | Json":
+    def answer(self, model: LoadedModel, client: Client) -> "OllamaWriter | Json":
         if not (self.prompt or self.suffix or self.images):
-            return self.loaded(service, response="")
-        if self.raw or self.suffix or not service.engine.tokenizer.has_chat_template:
+            return self.loaded(model, response="")
+        if self.raw or self.suffix or not model.engine.tokenizer.has_chat_template:
             if self.system or self.images or (self.context and (self.raw or self.suffix)):
                 raise ApiError(
                     400, "system, images and context need a chat template, without raw or a suffix"
                 )
             prompt: Any = self.prompt
             if self.context:
-                service.request_builder.check_length(len(prompt), "prompt")
-                prompt = [*self.context, *service.engine.tokenizer.encode(prompt)]
-            query = self.ollama_query(service, prompts=[prompt], suffix=self.suffix)
+                model.request_builder.check_length(len(prompt), "prompt")
+                prompt = [*self.context, *model.engine.tokenizer.encode(prompt)]
+            query = self.ollama_query(prompts=[prompt], suffix=self.suffix)
         else:
             messages = [history.message("system", self.system)] if self.system else []
             messages.append(
                 OllamaMessage(role="user", content=self.prompt, images=self.images).for_template()
             )
-            query = self.ollama_query(service, messages=messages, earlier_tokens=self.context)
-        return GenerateWriter(service, query, self.model)
+            query = self.ollama_query(messages=messages, earlier_tokens=self.context)
+        return GenerateWriter(model, query, self.model)
 
 
 class OllamaShowBody(Body):
@@ -157,8 +158,8 @@ class OllamaShowBody(Body):
 
     model: Annotated[str, Field(validation_alias=AliasChoices("model", "name"))] = ""
 
-    def answer(self, service: Service, client: bytes) -> Json:
-        engine, details = service.engine, _details(service)
+    def answer(self, model: LoadedModel, client: Client) -> Json:
+        engine, details = model.engine, _details(model)
         capabilities = {
             "completion": True,
             "tools": engine.tokenizer.has_chat_template,
@@ -176,7 +177,7 @@ class OllamaShowBody(Body):
                 f"{family}.context_length": engine.target.context_length,
             },
             "capabilities": [name for name, present in capabilities.items() if present],
-            "modified_at": _timestamp(service.created),
+            "modified_at": _timestamp(time.time()),
         }
 
 
@@ -185,9 +186,9 @@ class OllamaWriter(Writer):
 
     media_type = "application/x-ndjson"
 
-    def __init__(self, service: Service, query: Query, model: str) -> None:
-        super().__init__(service, query)
-        self._model, self._started = model or service.name, time.perf_counter()
+    def __init__(self, model: LoadedModel, query: Query, name: str) -> None:
+        super().__init__(model, query)
+        self._name, self._started = name or model.name, time.perf_counter()
 
     def whole(self) -> Json:
         choice = self.choices[0]
@@ -213,7 +214,7 @@ class OllamaWriter(Writer):
 
     def _line(self, pieces: Sequence[Piece], scored: Sequence[ScoredToken]) -> Json:
         logprobs = {"logprobs": self.logprob_entries(scored)} if scored else {}
-        return _head(self._model) | self._texts(pieces) | logprobs | {"done": False}
+        return _head(self._name) | self._texts(pieces) | logprobs | {"done": False}
 
     def _texts(self, pieces: Sequence[Piece]) -> Json:
         choice, made = self.choices[0], [piece for piece in pieces if piece.kind == "call"]
@@ -263,38 +264,38 @@ def _head(model: str) -> Json:
     return {"model": model, "created_at": _timestamp(time.time())}
 
 
-def _details(service: Service) -> Json:
-    family = str(service.engine.checkpoint.config.get("model_type", ""))
+def _details(model: LoadedModel) -> Json:
+    family = str(model.engine.checkpoint.config.get("model_type", ""))
     unknown = dict.fromkeys(("parent_model", "format", "parameter_size"), "")
     return unknown | {
         "family": family,
         "families": [family],
-        "quantization_level": service.engine.setup.weights,
+        "quantization_level": model.engine.setup.weights,
     }
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
-    digest = hashlib.sha256(service.name.encode(errors="replace")).hexdigest()
-    size = getattr(service.engine.target, "weight_bytes", 0)
+def add_routes(app: FastAPI, server: Server) -> None:
+    digest = hashlib.sha256(server.model.name.encode(errors="replace")).hexdigest()
+    size = getattr(server.model.engine.target, "weight_bytes", 0)
     card = {
-        "name": service.name,
-        "model": service.name,
+        "name": server.model.name,
+        "model": server.model.name,
         "size": size,
         "digest": digest,
-        "details": _details(service),
+        "details": _details(server.model),
     }
 
     @app.get("/api/tags")
     async def tags() -> Json:
-        return {"models": [card | {"modified_at": _timestamp(service.created)}]}
+        return {"models": [card | {"modified_at": _timestamp(server.created)}]}
 
     @app.get("/api/ps")
     async def running() -> Json:
-        on_gpu = size if service.engine.setup.device != "cpu" else 0
+        on_gpu = size if server.model.engine.setup.device != "cpu" else 0
         held = {
             "expires_at": _NEVER,
             "size_vram": on_gpu,
-            "context_length": service.engine.target.context_length,
+            "context_length": server.model.engine.target.context_length,
         }
         return {"models": [card | held]}
 

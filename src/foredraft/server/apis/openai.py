@@ -21,7 +21,7 @@ from foredraft.server.apis.fields import (
 )
 from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.failures import ApiError
-from foredraft.server.models.service import Service
+from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken
 from foredraft.server.replies.query import Constraint, Json, Query
 from foredraft.text.reply_parser import Piece
@@ -145,9 +145,9 @@ class OpenAiBody(QueryBody, SamplingFields):
     guided_choice: Several[str] | None = None
     guided_grammar: str | None = None
 
-    def openai_query(self, service: Service, logprobs: int | None, **fields: Any) -> Query:
+    def openai_query(self, logprobs: int | None, **fields: Any) -> Query:
         limits = (self.max_completion_tokens, self.max_tokens, self.n_predict)
-        sampling = self.sampling(service, next((own for own in limits if own is not None), None), self.stop)
+        sampling = self.sampling(next((own for own in limits if own is not None), None), self.stop)
         sampling["logprobs"] = logprobs
         if self.logit_bias is not None:
             sampling["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
@@ -202,8 +202,8 @@ class OpenAiWriter(Writer):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: Service, query: Query, options: StreamOptions) -> None:
-        super().__init__(service, query)
+    def __init__(self, model: LoadedModel, query: Query, options: StreamOptions) -> None:
+        super().__init__(model, query)
         self._options = options
 
     def fields(
@@ -240,7 +240,7 @@ class OpenAiWriter(Writer):
 
     def _head(self, kind: str) -> Json:
         name = f"{self.prefix}-{self.nonce}"
-        return {"id": name, "object": kind, "created": self.created, "model": self.service.name}
+        return {"id": name, "object": kind, "created": self.created, "model": self.model.name}
 
     def _entry(self, choice: Choice) -> Json:
         if not (reply := choice.reply):
@@ -252,7 +252,7 @@ class OpenAiWriter(Writer):
         usage, stats = self.usage(), [choice.stats for choice in self.choices]
         requests = [choice.request for choice in self.choices if choice.request]
         prediction = requests[0].speculation.prediction if requests else None
-        predicted = Counter(self.service.engine.tokenizer.encode(prediction or ""))
+        predicted = Counter(self.model.engine.tokenizer.encode(prediction or ""))
         details = {
             "reasoning_tokens": sum(choice.reasoning_tokens for choice in self.choices),
             "accepted_prediction_tokens": sum(own.accepted_by[PREDICTION] for own in stats),

@@ -26,9 +26,11 @@ from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.encoding import JsonResponse
 from foredraft.server.http.failures import ApiError
 from foredraft.server.http.request_log import RequestLog
-from foredraft.server.models.service import Service
+from foredraft.server.models.loaded_model import LoadedModel
+from foredraft.server.models.server import Server
 from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken
 from foredraft.server.replies.query import Json, Query
+from foredraft.server.replies.response_store import Client
 from foredraft.server.settings import MAX_STORED_RESPONSES
 from foredraft.text.reply_formats import Function
 from foredraft.text.reply_parser import Piece
@@ -166,15 +168,13 @@ class ResponsesBody(QueryBody, SamplingFields):
     include: Several[str] = []
     top_logprobs: Alternatives = None
 
-    def answer(self, service: Service, client: bytes) -> "ResponsesWriter":
+    def answer(self, model: LoadedModel, client: Client) -> "ResponsesWriter":
         items: list[Any] = (
             [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         )
-        earlier = (
-            self.previous_response_id and _stored(service, client, self.previous_response_id)["messages"]
-        )
-        messages = _extended(earlier or [], _resolved(service, client, items))
-        sampling = self.sampling(service, self.max_output_tokens)
+        earlier = self.previous_response_id and _stored(client, self.previous_response_id)["messages"]
+        messages = _extended(earlier or [], _resolved(client, items))
+        sampling = self.sampling(self.max_output_tokens)
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             sampling["logprobs"] = self.top_logprobs or 0
         query = self.query(
@@ -196,14 +196,14 @@ class ResponsesBody(QueryBody, SamplingFields):
             query.tool_choice, query.allowed_tools = choice.mode, [tool.name for tool in choice.tools]
         else:
             query.tool_choice, query.allowed_tools, query.parallel_calls = "required", [choice.name], False
-        return ResponsesWriter(service, query, self, client, messages)
+        return ResponsesWriter(model, query, self, client, messages)
 
 
-def _stored(service: Service, client: bytes, name: str, status: int = 400) -> Json:
-    if service.settings.replicated:
+def _stored(client: Client, name: str, status: int = 400) -> Json:
+    if client.store is None:
         message = "replicas store no responses, as they share no memory; send the whole conversation as input"
         raise ApiError(400, message, "previous_response_id", "unsupported_parameter")
-    if (stored := service.store.get(client, name)) is None:
+    if (stored := client.store.get(client.key, name)) is None:
         message = (
             f"response {name[:100]!r} was not found; only the last {MAX_STORED_RESPONSES} or fewer are kept"
         )
@@ -211,7 +211,7 @@ def _stored(service: Service, client: bytes, name: str, status: int = 400) -> Js
     return stored
 
 
-def _resolved(service: Service, client: bytes, items: Sequence[Any]) -> Iterator[Any]:
+def _resolved(client: Client, items: Sequence[Any]) -> Iterator[Any]:
     """An item's id holds its response's."""
     outputs: dict[str, Json] = {}
     referred: set[str] = set()
@@ -221,7 +221,7 @@ def _resolved(service: Service, client: bytes, items: Sequence[Any]) -> Iterator
             continue
         name = f"resp_{item.id.partition('_')[2].partition('_')[0]}"
         if name not in outputs:
-            outputs[name] = {own["id"]: own for own in _stored(service, client, name)["response"]["output"]}
+            outputs[name] = {own["id"]: own for own in _stored(client, name)["response"]["output"]}
         if item.id not in outputs[name] or item.id in referred:
             raise ApiError(400, f"item {item.id[:100]!r} was not found, or is named twice", "input")
         referred.add(item.id)
@@ -266,11 +266,11 @@ class ResponsesWriter(Writer):
     names_events = True
 
     def __init__(
-        self, service: Service, query: Query, body: ResponsesBody, client: bytes, messages: list[Json]
+        self, model: LoadedModel, query: Query, body: ResponsesBody, client: Client, messages: list[Json]
     ) -> None:
-        super().__init__(service, query)
+        super().__init__(model, query)
         self._client, self._messages = client, messages
-        self._stores = body.store and not service.settings.replicated
+        self._store = client.store if body.store else None
         self._numbers = count()
         self._kind, self._index, self._texts = "", -1, list[str]()  # of the item that is being streamed
         self._scored: list[ScoredToken] = []  # that no delta has carried yet
@@ -302,9 +302,9 @@ class ResponsesWriter(Writer):
             "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
             "total_tokens": usage.prompt + usage.output,
         }
-        if self._stores:
+        if self._store:
             messages = _extended(self._messages, _ITEMS.validate_python(response["output"]))
-            self.service.store.put(self._client, response["id"], {"response": response, "messages": messages})
+            self._store.put(self._client.key, response["id"], {"response": response, "messages": messages})
         if message := next((item for item in response["output"] if item["type"] == "message"), None):
             message["content"][0]["logprobs"] = self.logprob_entries(
                 s for s in choice.scored if not s.reasoning
@@ -395,9 +395,9 @@ class ResponsesWriter(Writer):
             "id": f"resp_{self.nonce}",
             "object": "response",
             "created_at": self.created,
-            "model": self.service.name,
+            "model": self.model.name,
             "status": status,
-            "store": self._stores,
+            "store": self._store is not None,
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),
             **{"text": {"format": {"type": "text"}}, "tool_choice": "auto", "truncation": "disabled"}
@@ -413,13 +413,15 @@ class ResponsesWriter(Writer):
         )
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
+def add_routes(app: FastAPI, server: Server) -> None:
     @app.get("/v1/responses/{name}", response_model=None)
     def stored_response(name: str, request: Request) -> Any:
-        return JsonResponse(_stored(service, RequestLog.of(request.scope).client, name, 404)["response"])
+        client = Client(RequestLog.of(request.scope).client, server.store)
+        return JsonResponse(_stored(client, name, 404)["response"])
 
     @app.delete("/v1/responses/{name}")
     def delete_response(name: str, request: Request) -> Json:
-        _stored(service, client := RequestLog.of(request.scope).client, name, 404)
-        service.store.delete(client, name)
+        _stored(client := Client(RequestLog.of(request.scope).client, server.store), name, 404)
+        assert client.store
+        client.store.delete(client.key, name)
         return {"id": name, "object": "response", "deleted": True}

@@ -6,8 +6,10 @@ from foredraft.server.apis import history
 from foredraft.server.apis.chat import ChatMessage, Tool
 from foredraft.server.apis.fields import Body, Messages, QueryBody, Several, Tools
 from foredraft.server.http.failures import ApiError
-from foredraft.server.models.service import Service
+from foredraft.server.models.loaded_model import LoadedModel
+from foredraft.server.models.server import Server
 from foredraft.server.replies.query import Json
+from foredraft.server.replies.response_store import Client
 
 
 class TokenizeBody(QueryBody):
@@ -24,12 +26,12 @@ class TokenizeBody(QueryBody):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def answer(self, service: Service, client: bytes) -> Json:
-        engine = service.engine
+    def answer(self, model: LoadedModel, client: Client) -> Json:
+        engine = model.engine
         if [self.prompt, self.content, self.messages].count(None) != 2:
             raise ApiError(400, "give one of prompt, content and messages")
         if self.messages is None:
-            service.request_builder.check_length(len(text := self.prompt or self.content or ""), "prompt")
+            model.request_builder.check_length(len(text := self.prompt or self.content or ""), "prompt")
             adds = self.add_special_tokens if self.content is None else self.add_special
             tokens = engine.tokenizer.encode_prompt(text) if adds else engine.tokenizer.encode(text)
         else:
@@ -39,16 +41,14 @@ class TokenizeBody(QueryBody):
                 tools=[tool.function.neutral() for tool in self.tools],
             )
             query.template_arguments.setdefault("add_generation_prompt", self.add_generation_prompt)
-            tokens = engine.encode(service.request_builder.chat_prompt(query))
+            tokens = engine.encode(model.request_builder.chat_prompt(query))
         answer: Json = {"count": len(tokens), "max_model_len": engine.target.context_length, "tokens": tokens}
         if self.return_token_strs:
             answer["token_strs"] = (
-                service.token_bytes(own).decode(errors="backslashreplace") for own in tokens
+                model.token_bytes(own).decode(errors="backslashreplace") for own in tokens
             )
         if self.with_pieces:
-            answer["tokens"] = (
-                {"id": token, "piece": _piece(service.token_bytes(token))} for token in tokens
-            )
+            answer["tokens"] = ({"id": token, "piece": _piece(model.token_bytes(token))} for token in tokens)
         return answer
 
 
@@ -62,17 +62,17 @@ def _piece(data: bytes) -> str | list[int]:
 class DetokenizeBody(Body):
     tokens: Several[int]
 
-    def answer(self, service: Service, client: bytes) -> Json:
-        engine, most = service.engine, service.engine.target.context_length
+    def answer(self, model: LoadedModel, client: Client) -> Json:
+        engine, most = model.engine, model.engine.target.context_length
         if len(self.tokens) > most:
             raise ApiError(400, f"tokens: there may be {most}, as in the model's context", "tokens")
         text = engine.tokenizer.decode(engine.encode(self.tokens), special=True)
         return {"prompt": text, "content": text}
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
+def add_routes(app: FastAPI, server: Server) -> None:
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Json:
         """Where lm-eval finds this, it needs no tokenizer of its own."""
-        tokenizer = service.engine.tokenizer
+        tokenizer = server.model.engine.tokenizer
         return {**tokenizer.special_tokens, "chat_template": tokenizer.template_source or None}

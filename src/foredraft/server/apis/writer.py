@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from foredraft.server.http.encoding import json_pieces
 from foredraft.server.http.failures import ApiError
-from foredraft.server.models.service import Service
+from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken
 from foredraft.server.replies.query import Json, Query
 
@@ -28,8 +28,8 @@ class Writer:
     media_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     names_events: ClassVar[bool] = False  # whether each has an `event:` line with its type
 
-    def __init__(self, service: Service, query: Query) -> None:
-        self.service, self.query = service, query
+    def __init__(self, model: LoadedModel, query: Query) -> None:
+        self.model, self.query = model, query
         self.choices: Sequence[Choice] = ()  # set before any other method is called
         self.nonce, self.created = secrets.token_hex(12), int(time.time())
 
@@ -68,7 +68,7 @@ class Writer:
         return Usage(prompt, cached, sum(own.output_tokens for own in stats))
 
     def token_entry(self, token: int, logprob: float) -> Json:
-        data = self.service.token_bytes(token)
+        data = self.model.token_bytes(token)
         text = data.decode(errors="backslashreplace")
         return {"token": text, "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(data)}
 

@@ -3,6 +3,7 @@
 import json
 import threading
 from collections import OrderedDict
+from typing import NamedTuple
 
 from foredraft.server.replies.query import Json
 from foredraft.server.settings import MAX_STORED_BYTES, MAX_STORED_RESPONSES
@@ -34,3 +35,10 @@ class ResponseStore:
     def delete(self, client: bytes, name: str) -> None:
         with self._lock:
             self._bytes -= len(self._entries.pop((client, name), ""))
+
+
+class Client(NamedTuple):
+    """Who is asking."""
+
+    key: bytes  # the digest of its API key
+    store: ResponseStore | None  # replicas have none, as the next request may reach another

@@ -18,7 +18,7 @@ from foredraft.server.http.encoding import json_pieces, next_block
 from foredraft.server.http.failures import ApiError
 from foredraft.server.http.request_log import RequestLog
 from foredraft.server.models.driver import Deliver
-from foredraft.server.models.service import Service
+from foredraft.server.models.server import Server
 from foredraft.server.replies.choices import Choice, ChoiceDelta
 from foredraft.server.replies.request_builder import tenant_of
 
@@ -30,9 +30,9 @@ _FEW_LOGPROBS = 64  # a step with more is written on a worker thread
 
 
 class ResponseStream(Response):
-    def __init__(self, service: Service, writer: Writer, request_log: RequestLog, body_bytes: int) -> None:
+    def __init__(self, server: Server, writer: Writer, request_log: RequestLog, body_bytes: int) -> None:
         super().__init__()
-        self._service, self._writer, self._query = service, writer, writer.query
+        self._server, self._writer, self._query = server, writer, writer.query
         self._request_log, self._body_bytes = request_log, body_bytes
         self._tenant = tenant_of(request_log.client, writer.query.cache_salt)
         self._outcomes: asyncio.Queue[tuple[Choice, Chunk | BaseException]] = asyncio.Queue()
@@ -54,15 +54,15 @@ class ResponseStream(Response):
                     pass
                 tasks.cancel_scope.cancel()
         finally:
-            self._service.metrics.count_request(self._ending)
+            self._server.metrics.count_request(self._ending)
             self._request_log.notes["ending"] = self._ending
 
     async def _answer(self) -> None:
-        service, query = self._service, self._query
-        service.check_engine()
-        with service.room_for(query.choices):
-            prepare = partial(service.request_builder.choices, query, self._tenant)
-            choices = self._writer.choices = await service.off_the_loop(prepare, self._body_bytes)
+        server, query = self._server, self._query
+        server.check_engine()
+        with server.room_for(query.choices):
+            prepare = partial(self._writer.model.request_builder.choices, query, self._tenant)
+            choices = self._writer.choices = await server.off_the_loop(prepare, self._body_bytes)
             try:
                 self._start(choices)
                 await (self._stream(choices) if query.stream else self._whole(choices))
@@ -70,8 +70,8 @@ class ResponseStream(Response):
                 self._over = True
                 for choice in choices:
                     for request in filter(None, (choice.scoring, choice.request)):
-                        service.driver.drop(request)
-                    service.metrics.count_choice(choice.stats)
+                        server.driver.drop(request)
+                    server.metrics.count_choice(choice.stats)
                 self._request_log.notes |= self._writer.usage()._asdict()
 
     def _start(self, choices: Sequence[Choice]) -> None:
@@ -96,7 +96,7 @@ class ResponseStream(Response):
     def _submit(self, request: Request, take: Deliver) -> None:
         """`take` gets its outcomes on the event loop."""
         loop = asyncio.get_running_loop()
-        self._service.driver.add(request, lambda outcome: loop.call_soon_threadsafe(take, outcome))
+        self._server.driver.add(request, lambda outcome: loop.call_soon_threadsafe(take, outcome))
 
     def _queue(self, choice: Choice, outcome: Chunk | BaseException) -> None:
         self._outcomes.put_nowait((choice, outcome))
@@ -141,7 +141,7 @@ class ResponseStream(Response):
                 yield choices[0], None
                 continue
             if isinstance(outcome, BaseException):
-                raise self._service.failure(outcome)
+                raise self._server.failure(outcome)
             yield choice, choice.push(outcome)
 
     @staticmethod
@@ -168,6 +168,6 @@ class ResponseStream(Response):
             await self._write(block, more or not last)
 
     def _failure(self, error: BaseException) -> ApiError:
-        failure = self._service.failure(error)
+        failure = self._server.failure(error)
         self._ending = {429: "queue_full", 500: "failed"}.get(min(failure.status, 500), "refused")
         return failure

@@ -3,8 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import lru_cache
+from contextlib import contextmanager
 from pathlib import PurePath
 from typing import TypeVar
 
@@ -15,30 +14,22 @@ from foredraft.engine import Engine
 from foredraft.errors import InputError
 from foredraft.server.http.failures import ApiError
 from foredraft.server.models.driver import Driver
+from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.models.metrics import Metrics
-from foredraft.server.replies.request_builder import RequestBuilder
 from foredraft.server.replies.response_store import ResponseStore
-from foredraft.server.settings import MAX_PAUSE_SECONDS, ServerSettings
+from foredraft.server.settings import ServerSettings
 
 Result = TypeVar("Result")
 
 _SMALL_BODY_BYTES = 16 << 10
 
 
-class Service:
+class Server:
     def __init__(self, engine: Engine, settings: ServerSettings) -> None:
-        self.engine, self.settings = engine, settings
-        self.name, self.created = settings.name or engine.setup.model, int(time.time())
-        with suppress(InputError):  # only the requests that need it will fail
-            _ = engine.vocabulary  # takes a second, which the first of them should not wait for
-        self.request_builder, self.metrics, self.store = (
-            RequestBuilder(engine, settings),
-            Metrics(engine),
-            ResponseStore(),
-        )
-        engine.core.scheduler.max_pause = MAX_PAUSE_SECONDS
-        self.driver = Driver(engine.shared)
-        self.token_bytes = lru_cache(maxsize=1 << 16)(lambda token: engine.vocabulary.bytes_of(token))
+        self.settings, self.created = settings, int(time.time())
+        self.model = LoadedModel(settings.name or engine.setup.model, engine, settings)
+        self.metrics, self.driver = Metrics(engine), Driver(engine.shared)
+        self.store = None if settings.replicated else ResponseStore()
         # Busy threads take turns with the decode thread and the event loop, so few may work on large bodies.
         self._large_lane = anyio.CapacityLimiter(2)
         self._room = settings.max_queue
@@ -50,9 +41,9 @@ class Service:
 
     def check_model(self, name: str) -> None:
         """Ollama's clients add a tag to a name that has none."""
-        short = PurePath(self.name).name
-        if not {name, name.removesuffix(":latest")} & {"", self.name, short}:
-            shown = short if os.path.exists(self.name) else self.name
+        short = PurePath(self.model.name).name
+        if not {name, name.removesuffix(":latest")} & {"", self.model.name, short}:
+            shown = short if os.path.exists(self.model.name) else self.model.name
             raise ApiError(404, f"this server runs {shown}, not {name}", "model", "model_not_found")
 
     def check_engine(self) -> None:
