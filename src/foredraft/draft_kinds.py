@@ -139,7 +139,8 @@ class _DFlash(_Head):
         self._per_token = sum(4 * spec.kv_heads * spec.head_dim for spec in self._config.decoder.attention)
 
     def open(self, target: Loadable) -> None:
-        scale = target.hidden_size**0.5 if "gemma" in str(self._main.config.get("model_type")) else 1.0
+        family = self._main.description.family
+        scale = family.embedding_scale(target.hidden_size) if family else 1.0
         self._heads = [open_dflash(self._description, self._config, target.ends(), scale)]
 
     def _drafters(self, target: Target[Any], model: Any, costs: PassCosts) -> list[Drafter]:

@@ -13,6 +13,7 @@ from foredraft.checkpoints.tensor import DecodedTensor
 from foredraft.checkpoints.weights import Weights, list_tensors
 from foredraft.errors import InputError
 from foredraft.files import read_settings
+from foredraft.models.registry import GGUF_LAYOUTS, family_of
 from foredraft.text.chat_template import find_template
 from foredraft.text.tokenizer import Tokenizer
 
@@ -38,7 +39,7 @@ class Description:
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         try:
-            self.source = Source(name)
+            self.source = Source(name, GGUF_LAYOUTS)
             self.name = self.source.name
             if not self.source.gguf and not (self.source.folder / "config.json").exists():
                 refuse_other_forms(self.name, self.source.folder)
@@ -49,6 +50,7 @@ class Description:
             raise InputError(f"cannot read {name}: {error.strerror}") from None
         gguf = self.source.gguf
         self.config = gguf.config if gguf else read_settings(self.source.folder / "config.json")
+        self.family = family_of(self.config)  # None if only transformers runs it
         scheme = take_scheme(self.name, self.config)
         self.quantization = gguf.quantization if gguf else scheme.quantization if scheme else None
 

@@ -5,11 +5,12 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foredraft.checkpoints import ollama
+from foredraft.checkpoints.gguf.layout import GgufLayout
 from foredraft.checkpoints.gguf_files import USUAL_TAG, choose, is_gguf, parts_of, tagged_models
 from foredraft.errors import InputError
 from foredraft.files import read_object
@@ -32,7 +33,7 @@ _HUB_ID = re.compile(
 class Source:
     """A model's folder, or its GGUF files. A hub id's folder has only the description until `fetch`."""
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
+    def __init__(self, name: str | os.PathLike[str], gguf_layouts: Mapping[str, GgufLayout] = {}) -> None:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
             raise InputError(f"a model is a hub id, a folder or a GGUF file, not {name!r}")
         self.name, self._repo = os.fspath(name), ""
@@ -54,7 +55,8 @@ class Source:
         if paths:
             from foredraft.checkpoints.gguf import model  # the gguf package is slow to import
 
-            self.folder, self.gguf = paths[0].parent, model.GgufModel(self.name, paths, ollama_parameters)
+            self.folder = paths[0].parent
+            self.gguf = model.GgufModel(self.name, paths, gguf_layouts, ollama_parameters)
 
     def fetch(self, files: list[str]) -> None:
         missing = [file for file in files if not (self.folder / file).exists()]

@@ -11,7 +11,6 @@ import tokenizers
 from numpy.typing import NDArray
 
 from foredraft.checkpoints.checkpoint import Checkpoint, Description
-from foredraft.checkpoints.gguf.architectures import ARCHITECTURES
 from foredraft.checkpoints.gguf.vocabulary import splitting_name
 from foredraft.checkpoints.weights import Tensor
 from foredraft.errors import InputError
@@ -19,14 +18,15 @@ from foredraft.export.layouts import refuse_traits
 from foredraft.files import read_text
 from foredraft.models.family import AttentionSpec
 from foredraft.models.heads.eagle3_checkpoint import EMBEDDING, Eagle3Checkpoint
+from foredraft.models.heads.gguf_layouts import EAGLE3
 from foredraft.models.heads.head import FORMAT_VERSION
 
 FILE = "eagle3.gguf"
 
-_NAMES = {
-    f"{ours}.weight".replace("#", "0"): f"{theirs}.weight".replace("#", "0")
-    for theirs, ours in ARCHITECTURES["eagle3"].modules.items()
-}
+_IN_LAYER = "attn_norm attn_norm_2 attn_q attn_k attn_v attn_output ffn_norm ffn_gate ffn_up ffn_down"
+_MODULES = ["token_embd", "output", "output_norm", "enc.output_norm", "fc"]
+_MODULES += [f"blk.0.{module}" for module in _IN_LAYER.split()]
+_NAMES = {EAGLE3.name_of(f"{module}.weight"): f"{module}.weight" for module in _MODULES}
 
 
 def write_gguf(

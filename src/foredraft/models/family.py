@@ -2,17 +2,64 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, cast
+from typing import Any, ClassVar, Generic, NamedTuple, Self, cast
 
 import numpy as np
 
+from foredraft.checkpoints.gguf.layout import GgufLayout
 from foredraft.checkpoints.weights import LoadedTensor, Tensor, Weights
 from foredraft.models.ops import DeltaSpec, Expert, FullAttention, MixtureSpec, Ops, Value
 from foredraft.models.rope import Rope
+
+
+class KnownHead(NamedTuple):
+    """A published draft head. It is matched by its target's shape, so that fine-tunes and files find it."""
+
+    hidden_size: int
+    layers: int
+    name: str
+    model: str  # the chat model that it was trained for
+    official: bool = False  # whether the model's own publisher made it
+    vocab_size: int | None = None  # where another model has the same shape
+
+
+class KnownSibling(NamedTuple):
+    """A small model that shares the tokenizer of those with one of these vocabulary sizes."""
+
+    vocab_sizes: tuple[int, ...]
+    least_width: int  # a narrower target is too close to the sibling's size to gain from it
+    for_chat: str
+    for_text: str
+
+
+class MtpLayer(NamedTuple):
+    """The decoder layer in a family's multi-token prediction heads."""
+
+    build: Callable[..., Any]  # from a config of one layer, the ops, the weights, and the tensors' prefix
+    centred_norms: bool = False  # whether the head's own norms scale by one plus their weight
+
+
+@dataclass(frozen=True)
+class Family:
+    """All that differs between families. Each family's file has one, and `registry.py` lists them."""
+
+    model_types: Collection[str]  # as config.json names its text models
+    read_config: Callable[[Mapping[str, Any], str], "ModelConfig"]  # from a config and the model's name
+    gguf: Mapping[str, GgufLayout] = field(default_factory=dict)  # by general.architecture
+    # By a multimodal model's type, its text model's. Only in these does text alone pass through unchanged.
+    multimodal: Mapping[str, str] = field(default_factory=dict)
+    bidirectional_images: Collection[str] = ()  # those types in which an image's tokens see each other
+    embedding_scale: Callable[[int], float] = lambda hidden_size: 1.0
+    mtp: MtpLayer | None = None
+    chat_template: str | None = None  # the name of the usual one, for a chat model's file that has none
+    heads: Sequence[KnownHead] = ()
+    siblings: Sequence[KnownSibling] = ()
+    # Whether transformers should run a config that `read_config` refuses. It ignores what Llama's lack.
+    falls_back: bool = True
 
 
 @dataclass(frozen=True)
@@ -45,18 +92,25 @@ class EmbeddingAndHead:
     norm: Tensor
 
 
+def plus_one(weight: Tensor) -> Tensor:
+    """The scale of a zero-centred norm."""
+    return LoadedTensor.of(weight.name, weight.read().astype(np.float32) + 1, weight.path)
+
+
 class Decoder(Generic[Value]):
     """A stack of layers, a final norm and the output layer."""
 
     def __init__(
         self,
+        config: "ModelConfig",
         ops: Ops[Value],
-        tables: EmbeddingAndHead,
+        weights: Weights,
         layers: Sequence[Callable[[Value, FullAttention[Value]], Value]],
-        epsilon: float,
+        embedding_scale: float = 1,
     ) -> None:
-        self.ops, self.tables, self.layers = ops, tables, layers
-        self.norm = ops.rms_norm(tables.norm, epsilon)
+        self.ops, self.tables, self.layers = ops, config.tables(weights), layers
+        self.norm = ops.rms_norm(self.tables.norm, config.epsilon)
+        self._embedding_scale, self._soft_cap = embedding_scale, config.soft_cap
 
     def hidden(
         self, embeddings: Value, attention: FullAttention[Value], captures: Sequence[int] = ()
@@ -71,6 +125,8 @@ class Decoder(Generic[Value]):
         attention: FullAttention[Value],
         captures: Sequence[int],
     ) -> tuple[Value, list[Value]]:
+        if self._embedding_scale != 1:
+            x = self.ops.scale(x, self._embedding_scale)
         inputs = {}
         for index, layer in enumerate(layers):
             if index in captures:
@@ -83,7 +139,9 @@ class Decoder(Generic[Value]):
 
     def output_layer(self, rows: Tensor) -> Callable[[Value], Value]:
         """From the last layer's output to logits. `rows` is `tables.output`, or some of it."""
-        linear = self.ops.linear([rows], sensitive=True)
+        linear, cap = self.ops.linear([rows], sensitive=True), self._soft_cap
+        if cap:
+            return lambda hidden: self.ops.soft_cap(linear(self.norm(hidden)), cap)
         return lambda hidden: linear(self.norm(hidden))
 
 
@@ -97,6 +155,8 @@ class ModelConfig(ABC):
     epsilon: float
     tied_embeddings: bool
     kv_cache: str = field(default="f16", kw_only=True)  # the format of its keys and values
+    soft_cap: float | None = field(default=None, kw_only=True)  # of the logits
+    centred_norms: ClassVar[bool] = False  # whether its norms scale by one plus their weight
 
     @property
     def layers(self) -> int:
@@ -110,7 +170,11 @@ class ModelConfig(ABC):
         if self.tied_embeddings:  # either may stand for both; where both are stored, both are used
             names = [name for name in names if name in weights] or names
         embedding, output = (weights.take(names[i], self.vocab_size, self.hidden_size) for i in (0, -1))
-        return EmbeddingAndHead(embedding, output, weights.take("model.norm.weight", self.hidden_size))
+        norm = weights.take("model.norm.weight", self.hidden_size)
+        return EmbeddingAndHead(embedding, output, plus_one(norm) if self.centred_norms else norm)
+
+    def with_windows(self, *windows: int) -> Self:
+        return replace(self, attention=tuple(replace(self.attention[0], window=window) for window in windows))
 
     def matrices(self) -> list[tuple[int, int, bool]]:
         """Each linear layer's outputs, inputs and sensitivity."""

@@ -1,13 +1,14 @@
 """Gemma 3's text model."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic
 
-from foredraft.checkpoints.weights import Tensor, Weights
-from foredraft.models.family import AttentionSpec, Decoder, EmbeddingAndHead, ModelConfig
-from foredraft.models.layers import GatedMlp, Modules, SelfAttention, plus_one
-from foredraft.models.ops import Attention, FullAttention, Ops, Value
+from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys, undo_norm_shift
+from foredraft.checkpoints.weights import Weights
+from foredraft.models.family import AttentionSpec, Decoder, Family, ModelConfig
+from foredraft.models.layers import GatedMlp, Modules, SelfAttention
+from foredraft.models.ops import Attention, Ops, Value
 from foredraft.models.rope import Rope, read_rope
 from foredraft.models.settings import Settings
 
@@ -21,30 +22,11 @@ _DEFAULTS = {
 @dataclass(frozen=True)
 class Gemma3Config(ModelConfig):
     attention_bias: bool
-    soft_cap: float | None  # of the logits
-
-    def tables(self, weights: Weights) -> EmbeddingAndHead:
-        tables = super().tables(weights)
-        return replace(tables, norm=plus_one(tables.norm))
+    centred_norms = True
 
     def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
-        return Gemma3(self, ops, weights)
-
-
-class Gemma3(Decoder[Value]):
-    def __init__(self, config: Gemma3Config, ops: Ops[Value], weights: Weights) -> None:
-        tables, self._config = config.tables(weights), config
-        layers = [_Layer(config, ops, weights, index) for index in range(config.layers)]
-        super().__init__(ops, tables, layers, config.epsilon)
-
-    def hidden(
-        self, embeddings: Value, attention: FullAttention[Value], captures: Sequence[int] = ()
-    ) -> tuple[Value, list[Value]]:
-        return super().hidden(self.ops.scale(embeddings, self._config.hidden_size**0.5), attention, captures)
-
-    def output_layer(self, rows: Tensor) -> Callable[[Value], Value]:
-        logits, cap = super().output_layer(rows), self._config.soft_cap
-        return (lambda hidden: self.ops.soft_cap(logits(hidden), cap)) if cap else logits
+        layers = [_Layer(self, ops, weights, index) for index in range(self.layers)]
+        return Decoder(self, ops, weights, layers, GEMMA3.embedding_scale(self.hidden_size))
 
 
 class _Layer(Generic[Value]):
@@ -52,7 +34,7 @@ class _Layer(Generic[Value]):
 
     def __init__(self, config: Gemma3Config, ops: Ops[Value], weights: Weights, index: int) -> None:
         prefix, width, bias = f"model.layers.{index}", config.hidden_size, config.attention_bias
-        modules = Modules(ops, weights, prefix, index, config.layers, config.epsilon, centred_norms=True)
+        modules = Modules(config, ops, weights, prefix, index)
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
             modules.norm(f"{name}_layernorm", width)
             for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
@@ -76,45 +58,80 @@ def read_gemma3_config(values: Mapping[str, Any], name: str) -> Gemma3Config:
     config.ignore("attn_logit_softcapping", "cache_implementation", "hidden_act")
 
     heads, kv_heads, head_dim = config.heads(256)
-    positions, scale = (
-        config.count("max_position_embeddings", 131_072),
-        config.positive("query_pre_attn_scalar", 256) ** -0.5,
-    )
-    full = _rope(
-        config,
-        "full_attention",
-        head_dim,
-        positions,
-        config.get("rope_theta", 1e6),
-        config.get("rope_scaling"),
-    )
-    local = _rope(
-        config, "sliding_attention", head_dim, positions, config.get("rope_local_base_freq", 1e4), None
-    )
+    positions = config.count("max_position_embeddings", 131_072)
+    scale = config.positive("query_pre_attn_scalar", 256) ** -0.5
+
+    def rope(kind: str, theta: object, scaling: object) -> Rope:
+        """New configs hold RoPE's parameters by kind of layer. The last two are from the old keys."""
+        own = config.section("rope_parameters").get(kind)
+        settings = {"rope_parameters": own, "rope_theta": theta, "rope_scaling": scaling}
+        return read_rope(Settings(settings, config.source), head_dim, positions)
+
+    full = rope("full_attention", config.get("rope_theta", 1e6), config.get("rope_scaling"))
+    local = rope("sliding_attention", config.get("rope_local_base_freq", 1e4), None)
     specs = {
         False: AttentionSpec(heads, kv_heads, head_dim, full, full.context_length, scale),
         True: AttentionSpec(heads, kv_heads, head_dim, local, config.count("sliding_window"), scale),
     }
     pattern, layers = config.count("sliding_window_pattern", 6), config.count("num_hidden_layers", most=4096)
     usual = [(layer + 1) % pattern > 0 for layer in range(layers)]
-    capped = config.get("final_logit_softcapping") is not None
     result = Gemma3Config(
-        vocab_size=config.count("vocab_size"),
-        hidden_size=config.count("hidden_size"),
-        intermediate_size=config.count("intermediate_size"),
+        **config.sizes(tied=True),
         attention=tuple(specs[sliding] for sliding in config.sliding_layers(usual)),
         context_length=full.context_length,
-        epsilon=config.positive("rms_norm_eps", 1e-6),
-        tied_embeddings=config.flag("tie_word_embeddings", True),
         attention_bias=config.flag("attention_bias"),
-        soft_cap=config.positive("final_logit_softcapping") if capped else None,
+        soft_cap=config.optional_positive("final_logit_softcapping"),
     )
     config.warn_of_unread("Gemma 3")
     return result
 
 
-def _rope(config: Settings, kind: str, head_dim: int, positions: int, theta: object, scaling: object) -> Rope:
-    """New configs hold RoPE's parameters by kind of layer. `theta` and `scaling` are from the old keys."""
-    own = config.section("rope_parameters").get(kind)
-    values = {"rope_parameters": own, "rope_theta": theta, "rope_scaling": scaling}
-    return read_rope(Settings(values, config.source), head_dim, positions)
+def _gguf_config(keys: Keys, common: Config) -> Config:
+    layers, window = common["num_hidden_layers"], keys.get("attention.sliding_window", int)
+    slides = keys.raw("attention.sliding_window_pattern")
+    if not isinstance(slides, list) or not slides:
+        period = keys.count("attention.sliding_window_pattern", 6)
+        slides = [bool(window and (layer + 1) % period) for layer in range(layers)]
+    # Ollama's converter named the bases its own way, gave a soft cap that the model lacks, and left out
+    # the RoPE scaling that every size with the long context has.
+    ollama_base = keys.get("rope.global.freq_base", float)
+    from_ollama = ollama_base or keys.raw("mm.tokens_per_image") or not common["rms_norm_eps"]
+    scaled = from_ollama and common["max_position_embeddings"] >= 131072
+    # No key holds the attention scale. It is the head's width in every size but 27B, which has 62 layers.
+    width = common["hidden_size"] // keys.count("attention.head_count")
+    return {
+        "query_pre_attn_scalar": width if layers == 62 else common["head_dim"],
+        "sliding_window": window,
+        "final_logit_softcapping": None if ollama_base else common["final_logit_softcapping"],
+    } | gguf_layers(
+        slides,
+        scaling=common["rope_scaling"] or ({"rope_type": "linear", "factor": 8.0} if scaled else None),
+        base=common["rope_theta"] or ollama_base,
+        sliding_base=keys.get("rope.freq_base_swa", float) or keys.get("rope.local.freq_base", float),
+    )
+
+
+def gguf_layers(
+    slides: Sequence[object], scaling: Config | None, base: float | None, sliding_base: float | None
+) -> Config:
+    """The config's keys for Gemma's two kinds of layer, each with a RoPE of its own."""
+    return dict.fromkeys(["rope_theta", "rope_scaling"]) | {
+        "layer_types": ["sliding_attention" if sliding else "full_attention" for sliding in slides],
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", **(scaling or {}), "rope_theta": base or 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": sliding_base or 1e4},
+        },
+    }
+
+
+GGUF_NAMES = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
+
+GEMMA3 = Family(
+    ["gemma3_text"],
+    read_gemma3_config,
+    gguf={"gemma3": GgufLayout("gemma3_text", _gguf_config, GGUF_NAMES, [undo_norm_shift])},
+    multimodal={"gemma3": "gemma3_text"},
+    bidirectional_images=["gemma3"],
+    embedding_scale=lambda hidden_size: hidden_size**0.5,
+    chat_template="gemma",
+)

@@ -1,15 +1,17 @@
 """Gemma 4's text model: per-layer embeddings, layers that share keys and values, and experts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, cast
 
 import numpy as np
 
-from foredraft.checkpoints.weights import Tensor, Weights
+from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys
+from foredraft.checkpoints.weights import Weights
 from foredraft.errors import InputError
-from foredraft.models.family import AttentionSpec, Decoder, ModelConfig
+from foredraft.models.family import AttentionSpec, Decoder, Family, KnownHead, ModelConfig
+from foredraft.models.gemma3 import GEMMA3, GGUF_NAMES, gguf_layers
 from foredraft.models.layers import GatedMlp, Modules, ones
 from foredraft.models.mixture import read_mixture, take_experts
 from foredraft.models.ops import FullAttention, MixtureSpec, Ops, SequenceOps, Value
@@ -32,7 +34,6 @@ class Gemma4Config(ModelConfig):
     double_wide: bool  # whether the layers that share keys and values have MLPs of twice the width
     per_layer_width: int  # of the embedding that each layer gets; 0 for none
     mixture: MixtureSpec | None
-    soft_cap: float | None  # of the logits
 
     def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
         return Gemma4(self, ops, weights)
@@ -54,7 +55,7 @@ class Gemma4(Decoder[Value]):
         self._layers = [
             Gemma4Layer(config, ops, weights, f"model.layers.{i}", i) for i in range(config.layers)
         ]
-        super().__init__(ops, config.tables(weights), self._layers, config.epsilon)
+        super().__init__(config, ops, weights, self._layers, GEMMA4.embedding_scale(width))
 
     def hidden(
         self, embeddings: Value, attention: FullAttention[Value], captures: Sequence[int] = ()
@@ -65,20 +66,14 @@ class Gemma4(Decoder[Value]):
             mixed = ops.scale(ops.add(projected, ops.scale(self._lookup(embeddings), each**0.5)), 0.5**0.5)
             inputs = ops.split(mixed, [each] * len(layers))
             layers = [partial(layer, own_input=x) for layer, x in zip(self._layers, inputs, strict=True)]
-        return self._through(
-            layers, ops.scale(embeddings, self._config.hidden_size**0.5), attention, captures
-        )
-
-    def output_layer(self, rows: Tensor) -> Callable[[Value], Value]:
-        logits, cap = super().output_layer(rows), self._config.soft_cap
-        return (lambda hidden: self.ops.soft_cap(logits(hidden), cap)) if cap else logits
+        return self._through(layers, embeddings, attention, captures)
 
 
 class Gemma4Layer(Generic[Value]):
     def __init__(
         self, config: Gemma4Config, ops: Ops[Value], weights: Weights, prefix: str, index: int
     ) -> None:
-        modules = Modules(ops, weights, prefix, index, config.layers, config.epsilon)
+        modules = Modules(config, ops, weights, prefix, index)
         width, each = config.hidden_size, config.per_layer_width
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
             modules.norm(f"{name}_layernorm", width)
@@ -135,7 +130,7 @@ class _Mixture(Generic[Value]):
     def __init__(self, modules: Modules[Value], ops: Ops[Value], width: int, spec: MixtureSpec) -> None:
         scale = modules.take("router.scale", width)
         scaled = scale.derive(lambda: scale.read().astype(np.float32) * width**-0.5, dtype="F32")
-        self._router_norm = ops.rms_norm(scaled, modules.epsilon)
+        self._router_norm = ops.rms_norm(scaled, modules.config.epsilon)
         self._router = ops.linear([modules.take("router.proj.weight", spec.experts, width)], sensitive=True)
         scales = modules.take("router.per_expert_scale", spec.experts).read()
         experts = zip(take_experts(modules, "experts", width, spec), scales, strict=True)
@@ -166,22 +161,17 @@ def read_gemma4_config(values: Mapping[str, Any], name: str) -> Gemma4Config:
     # transformers gives the last layer full attention, whatever the config says.
     sliding = (*config.sliding_layers([(i + 1) % 6 > 0 for i in range(layers)])[:-1], False)
     attention = _read_attention(config, sliding, unified=family != "gemma4_text")
-    capped = config.get("final_logit_softcapping") is not None
     result = Gemma4Config(
-        vocab_size=vocab_size,
-        hidden_size=config.count("hidden_size"),
-        intermediate_size=config.count("intermediate_size"),
+        **config.sizes(tied=True, vocab_size=vocab_size),
         attention=attention,
         context_length=attention[-1].rope.context_length,
-        epsilon=config.positive("rms_norm_eps", 1e-6),
-        tied_embeddings=config.flag("tie_word_embeddings", True),
         sliding=sliding,
         attention_bias=config.flag("attention_bias"),
         keys_are_values=config.flag("attention_k_eq_v"),
         double_wide=config.flag("use_double_wide_mlp"),
         per_layer_width=each,
         mixture=read_mixture(config, *keys, activation="geglu") if config.flag("enable_moe_block") else None,
-        soft_cap=config.positive("final_logit_softcapping") if capped else None,
+        soft_cap=config.optional_positive("final_logit_softcapping"),
     )
     config.warn_of_unread("Gemma 4")
     return result
@@ -220,3 +210,66 @@ def _read_attention(config: Settings, sliding: Sequence[bool], unified: bool) ->
             spec = replace(spec, source=latest[slides])
         specs.append(spec)
     return tuple(specs)
+
+
+def _gguf_config(keys: Keys, common: Config) -> Config:
+    layers = common["num_hidden_layers"]
+
+    def by_layer(key: str, value: object) -> list[object]:
+        values = value if isinstance(value, list) else [value] * layers
+        if len(values) != layers:
+            raise keys.header.damaged(f"{keys.architecture}.{key} does not list {layers} layers")
+        return values
+
+    slides = by_layer("attention.sliding_window_pattern", keys.get("attention.sliding_window_pattern", list))
+    kv_heads = by_layer("attention.head_count_kv", common["num_key_value_heads"])
+    widths = by_layer("feed_forward_length", common["intermediate_size"])
+    full = [layer for layer in range(layers) if not slides[layer]]
+    scaling, divisors = common["rope_scaling"], keys.vector("rope_freqs")
+    if divisors and sorted(divisors) == divisors and all(x == 1 or x > 1e20 for x in divisors):
+        scaling = {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1) / len(divisors)}
+    return gguf_layers(slides, scaling, common["rope_theta"], keys.get("rope.freq_base_swa", float)) | {
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[0] != widths[-1],
+        "sliding_window": keys.count("attention.sliding_window"),
+        "head_dim": keys.count("attention.key_length_swa"),
+        "num_key_value_heads": kv_heads[0],
+        "per_layer_config": {
+            str(layer): {"head_dim": common["head_dim"], "num_key_value_heads": kv_heads[layer]}
+            for layer in full
+        },
+        "attention_k_eq_v": bool(full) and f"blk.{full[0]}.attn_v.weight" not in keys.header.tensors,
+        "num_kv_shared_layers": keys.get("attention.shared_kv_layers", int),
+        "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", int) or 0,
+        "vocab_size_per_layer_input": common["vocab_size"],
+        "enable_moe_block": bool(common["num_experts"]),
+        "top_k_experts": common["num_experts_per_tok"],
+        "num_experts_per_tok": None,
+    }
+
+
+_GGUF_NAMES = GGUF_NAMES | {
+    "per_layer_token_embd": "embed_tokens_per_layer", "per_layer_model_proj": "per_layer_model_projection",
+    "per_layer_proj_norm": "per_layer_projection_norm", "layer_output_scale.weight": "layer_scalar",
+    "inp_gate": "per_layer_input_gate", "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm", "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1", "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "ffn_gate_inp": "router.proj", "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    **{f"ffn_{x}_exps": f"experts.*.{x}_proj" for x in ("gate", "up", "gate_up", "down")},
+}  # fmt: skip
+_SIZES = {"E2B": (1536, 35), "E4B": (2560, 42), "12B": (3840, 48), "26B-A4B": (2816, 30), "31B": (5376, 60)}
+
+GEMMA4 = Family(
+    MODEL_TYPES,
+    read_gemma4_config,
+    gguf={"gemma4": GgufLayout("gemma4_text", _gguf_config, _GGUF_NAMES)},
+    multimodal={"gemma4": "gemma4_text", "gemma4_unified": "gemma4_unified_text"},
+    bidirectional_images=["gemma4_unified"],
+    embedding_scale=GEMMA3.embedding_scale,
+    chat_template="gemma-4",
+    heads=[
+        KnownHead(*shape, f"google/gemma-4-{size}-it-assistant", f"gemma-4-{size}-it", official=True)
+        for size, shape in _SIZES.items()
+    ],
+)

@@ -4,8 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from foredraft.checkpoints.gguf.layout import (
+    Config,
+    GgufLayout,
+    Keys,
+)
 from foredraft.checkpoints.weights import Tensor, Weights
-from foredraft.models.family import AttentionSpec, Decoder, ModelConfig
+from foredraft.models.family import (
+    AttentionSpec,
+    Decoder,
+    Family,
+    KnownHead,
+    ModelConfig,
+)
 from foredraft.models.layers import Modules, PreNormLayer, SelfAttention, deinterleave
 from foredraft.models.mixture import read_mixture
 from foredraft.models.ops import Expert, FullAttention, MixtureSpec, Ops, Value
@@ -27,10 +38,10 @@ class GptOssConfig(ModelConfig):
 
     def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
         layers = [self._layer(ops, weights, index) for index in range(self.layers)]
-        return Decoder(ops, self.tables(weights), layers, self.epsilon)
+        return Decoder(self, ops, weights, layers)
 
     def _layer(self, ops: Ops[Value], weights: Weights, index: int) -> PreNormLayer[Value]:
-        modules = Modules(ops, weights, f"model.layers.{index}", index, self.layers, self.epsilon)
+        modules = Modules(self, ops, weights, f"model.layers.{index}", index)
         width, bias, count = self.hidden_size, self.attention_bias, self.mixture.experts
         spec = self.attention[index]
         plain = SelfAttention(modules, spec, width, width, qkv_bias=bias, output_bias=bias, qk_norm=False)
@@ -85,9 +96,7 @@ def read_gpt_oss_config(values: Mapping[str, Any], name: str) -> GptOssConfig:
     window, limit = config.count("sliding_window", 128), config.positive("swiglu_limit", 7)
     keys = "num_local_experts", "num_experts_per_tok", "intermediate_size"
     result = GptOssConfig(
-        vocab_size=config.count("vocab_size"),
-        hidden_size=config.count("hidden_size"),
-        intermediate_size=config.count("intermediate_size"),
+        **config.sizes(epsilon=1e-5),
         attention=tuple(
             AttentionSpec(
                 heads, kv_heads, head_dim, rope, window if slides else rope.context_length, head_dim**-0.5
@@ -95,10 +104,33 @@ def read_gpt_oss_config(values: Mapping[str, Any], name: str) -> GptOssConfig:
             for slides in config.sliding_layers(usual)
         ),
         context_length=rope.context_length,
-        epsilon=config.positive("rms_norm_eps", 1e-5),
-        tied_embeddings=config.flag("tie_word_embeddings"),
         attention_bias=config.flag("attention_bias", True),
         mixture=read_mixture(config, *keys, activation="clamped_swiglu", limit=limit),
     )
     config.warn_of_unread("gpt-oss")
     return result
+
+
+def _gguf_config(keys: Keys, common: Config) -> Config:
+    scaling = common["rope_scaling"] or {"rope_type": "default"}
+    return dict.fromkeys(["num_experts", "moe_intermediate_size"]) | {
+        "num_local_experts": common["num_experts"],
+        "intermediate_size": common["moe_intermediate_size"] or common["intermediate_size"],
+        "sliding_window": keys.count("attention.sliding_window"),
+        # No key holds this, which every published config has.
+        "rope_scaling": scaling | ({"truncate": False} if scaling["rope_type"] == "yarn" else {}),
+    }
+
+
+_GGUF_NAMES = {"ffn_gate_inp": "mlp.router", "attn_sinks.weight": "self_attn.sinks"}
+
+GPT_OSS = Family(
+    ["gpt_oss"],
+    read_gpt_oss_config,
+    gguf={"gpt-oss": GgufLayout("gpt_oss", _gguf_config, _GGUF_NAMES)},
+    chat_template="gpt-oss",
+    heads=[
+        KnownHead(2880, 24, "z-lab/gpt-oss-20b-DFlash", "gpt-oss-20b"),
+        KnownHead(2880, 36, "z-lab/gpt-oss-120b-DFlash", "gpt-oss-120b"),
+    ],
+)

@@ -8,13 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.checkpoints.weights import LoadedTensor, Tensor, Weights
-from foredraft.models.family import AttentionSpec
+from foredraft.models.family import AttentionSpec, ModelConfig, plus_one
 from foredraft.models.ops import Attention, DenseOps, FullAttention, Linear, Value
-
-
-def plus_one(weight: Tensor) -> Tensor:
-    """The scale of a zero-centred norm."""
-    return LoadedTensor.of(weight.name, weight.read().astype(np.float32) + 1, weight.path)
 
 
 def picked(tensor: Tensor, rows: NDArray[np.intp]) -> Tensor:
@@ -35,22 +30,20 @@ def ones(width: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Modules(Generic[Value]):
-    """Makes the modules of layer `index` of `layers`, whose tensors' names start with `prefix`."""
+    """Makes the modules of layer `index`, whose tensors' names start with `prefix`."""
 
+    config: ModelConfig
     ops: DenseOps[Value]
     weights: Weights
     prefix: str
     index: int
-    layers: int
-    epsilon: float
-    centred_norms: bool = False
 
     @property
     def at_edge(self) -> bool:
         # The attention sink's huge activations arise in the first layers and cancel in the last. On
         # SmolLM2-360M, sparing those takes little memory, and much of q4's error away.
-        edge = self.layers // 20
-        return not edge <= self.index < self.layers - 1 - edge
+        edge = self.config.layers // 20
+        return not edge <= self.index < self.config.layers - 1 - edge
 
     def take(self, name: str, *shape: int) -> Tensor:
         return self.weights.take(f"{self.prefix}.{name}", *shape)
@@ -68,8 +61,8 @@ class Modules(Generic[Value]):
         )
 
     def norm(self, name: str, width: int) -> Callable[[Value], Value]:
-        weight = self.weights.take(f"{self.prefix}.{name}.weight", width)
-        return self.ops.rms_norm(plus_one(weight) if self.centred_norms else weight, self.epsilon)
+        weight, config = self.take(f"{name}.weight", width), self.config
+        return self.ops.rms_norm(plus_one(weight) if config.centred_norms else weight, config.epsilon)
 
 
 class SelfAttention(Generic[Value]):

@@ -1,14 +1,29 @@
 """Llama, and the families that differ from it only in settings: Mistral, Qwen2, Qwen3 and SmolLM2."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Generic, Self
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic
 
 import numpy as np
 
+from foredraft.checkpoints.gguf.layout import (
+    Config,
+    GgufLayout,
+    Keys,
+    undo_rope_interleaving,
+)
 from foredraft.checkpoints.weights import Weights
 from foredraft.errors import InputError
-from foredraft.models.family import AttentionSpec, Decoder, ModelConfig
+from foredraft.models.family import (
+    AttentionSpec,
+    Decoder,
+    Family,
+    KnownHead,
+    KnownSibling,
+    ModelConfig,
+    MtpLayer,
+)
 from foredraft.models.layers import GatedMlp, Modules, SelfAttention
 from foredraft.models.ops import Attention, DenseOps, Ops, Value
 from foredraft.models.rope import read_rope
@@ -51,12 +66,8 @@ class LlamaConfig(ModelConfig):
     qk_norm: bool
 
     def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
-        tables = self.tables(weights)
         layers = [DecoderLayer(self, ops, weights, f"model.layers.{i}", i) for i in range(self.layers)]
-        return Decoder(ops, tables, layers, self.epsilon)
-
-    def with_windows(self, *windows: int) -> Self:
-        return replace(self, attention=tuple(replace(self.attention[0], window=window) for window in windows))
+        return Decoder(self, ops, weights, layers)
 
 
 class DecoderLayer(Generic[Value]):
@@ -66,14 +77,11 @@ class DecoderLayer(Generic[Value]):
         ops: DenseOps[Value],
         weights: Weights,
         prefix: str,
-        index: int,
+        index: int = 0,
         streams: int = 1,
     ) -> None:
         """Its attention reads `streams` vectors of the hidden size, side by side."""
-        modules, width = (
-            Modules(ops, weights, prefix, index, config.layers, config.epsilon),
-            config.hidden_size,
-        )
+        modules, width = Modules(config, ops, weights, prefix, index), config.hidden_size
         self.input_norm = modules.norm("input_layernorm", width)
         self._mlp_norm = modules.norm("post_attention_layernorm", width)
         options = {"qkv_bias": config.qkv_bias, "output_bias": config.output_bias, "qk_norm": config.qk_norm}
@@ -105,7 +113,6 @@ def read_llama_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
     for key, neutral in _NEUTRAL.items():
         config.expect(key, *neutral)
 
-    hidden_size = config.count("hidden_size")
     heads, kv_heads, head_dim = config.heads(128 if family == "qwen3" else None)
     positions = config.count("max_position_embeddings", 2048 if family == "llama" else 32768)
     rope = read_rope(config, head_dim, positions)
@@ -117,13 +124,9 @@ def read_llama_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
     windows, scale = _windows(config, family, rope.context_length), float(1 / np.sqrt(np.float32(head_dim)))
 
     result = LlamaConfig(
-        vocab_size=config.count("vocab_size"),
-        hidden_size=hidden_size,
-        intermediate_size=config.count("intermediate_size"),
+        **config.sizes(),
         attention=tuple(AttentionSpec(heads, kv_heads, head_dim, rope, window, scale) for window in windows),
         context_length=rope.context_length,
-        epsilon=config.positive("rms_norm_eps", 1e-6),
-        tied_embeddings=config.flag("tie_word_embeddings"),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias and family != "qwen2",
         mlp_bias=config.flag("mlp_bias"),
@@ -142,3 +145,47 @@ def _windows(config: Settings, family: str, context_length: int) -> tuple[int, .
     first_sliding = 0 if family == "mistral" else config.count("max_window_layers", 28, least=0)
     usual = [layer >= first_sliding for layer in range(layers)]
     return tuple(window if slides and sliding else context_length for sliding in config.sliding_layers(usual))
+
+
+def _gguf_biases(keys: Keys, common: Config) -> Config:
+    tensors = keys.header.tensors
+    return {
+        "attention_bias": "blk.0.attn_q.bias" in tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in tensors or None,
+    }
+
+
+_LLAMA_3 = {"Llama-3.1-8B-Instruct": (4096, 32), "Llama-3.3-70B-Instruct": (8192, 80)}
+MTP_LAYER = MtpLayer(DecoderLayer)
+_llama_style = partial(Family, read_config=read_llama_config, mtp=MTP_LAYER, falls_back=False)
+
+LLAMA = _llama_style(
+    ["llama", "mistral"],
+    gguf={"llama": GgufLayout("llama", _gguf_biases, rewrites=[undo_rope_interleaving])},
+    multimodal=dict.fromkeys(["idefics3", "llava", "smolvlm"], "llama"),
+    heads=[  # Llama 2 has the same shapes, and another vocabulary
+        KnownHead(*shape, f"RedHatAI/{model}-speculator.eagle3", model, vocab_size=128256)
+        for model, shape in _LLAMA_3.items()
+    ],
+    siblings=[
+        KnownSibling((49152,), 960, "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"),
+        KnownSibling((128256,), 4096, "meta-llama/Llama-3.2-1B-Instruct", "meta-llama/Llama-3.2-1B"),
+    ],
+)
+QWEN2 = _llama_style(
+    ["qwen2"],
+    gguf={"qwen2": GgufLayout("qwen2")},
+    siblings=[KnownSibling((151936, 152064), 2048, "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-0.5B")],
+)
+QWEN3 = _llama_style(
+    ["qwen3"],
+    gguf={"qwen3": GgufLayout("qwen3", _gguf_biases)},
+    chat_template="qwen3",
+    heads=[
+        KnownHead(2560, 36, "deepseek-ai/dspark_qwen3_4b_block7", "Qwen3-4B"),
+        KnownHead(4096, 36, "deepseek-ai/dspark_qwen3_8b_block7", "Qwen3-8B"),
+        KnownHead(5120, 40, "deepseek-ai/dspark_qwen3_14b_block7", "Qwen3-14B"),
+        KnownHead(5120, 64, "RedHatAI/Qwen3-32B-speculator.eagle3", "Qwen3-32B"),
+    ],
+    siblings=[KnownSibling((151936,), 2560, "Qwen/Qwen3-0.6B", "Qwen/Qwen3-0.6B-Base")],
+)

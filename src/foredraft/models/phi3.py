@@ -4,8 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from foredraft.checkpoints.gguf.layout import (
+    Config,
+    GgufLayout,
+    Keys,
+)
 from foredraft.checkpoints.weights import Weights
-from foredraft.models.family import AttentionSpec, Decoder, ModelConfig
+from foredraft.models.family import (
+    AttentionSpec,
+    Decoder,
+    Family,
+    ModelConfig,
+)
 from foredraft.models.layers import Modules, PreNormLayer
 from foredraft.models.ops import Attention, Ops, Value
 from foredraft.models.rope import read_rope
@@ -16,10 +26,10 @@ from foredraft.models.settings import Settings
 class Phi3Config(ModelConfig):
     def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
         layers = [self._layer(ops, weights, index) for index in range(self.layers)]
-        return Decoder(ops, self.tables(weights), layers, self.epsilon)
+        return Decoder(self, ops, weights, layers)
 
     def _layer(self, ops: Ops[Value], weights: Weights, index: int) -> PreNormLayer[Value]:
-        modules = Modules(ops, weights, f"model.layers.{index}", index, self.layers, self.epsilon)
+        modules = Modules(self, ops, weights, f"model.layers.{index}", index)
         spec, width, inner = self.attention[index], self.hidden_size, self.intermediate_size
         widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
         qkv = modules.linear("self_attn", width, False, qkv_proj=sum(widths))
@@ -55,13 +65,25 @@ def read_phi3_config(values: Mapping[str, Any], name: str) -> Phi3Config:
     window = min(config.count("sliding_window", rope.context_length), rope.context_length)
     spec = AttentionSpec(heads, kv_heads, head_dim, rope, window, head_dim**-0.5)
     result = Phi3Config(
-        vocab_size=config.count("vocab_size"),
-        hidden_size=config.count("hidden_size"),
-        intermediate_size=config.count("intermediate_size"),
+        **config.sizes(epsilon=1e-5),
         attention=(spec,) * config.count("num_hidden_layers", most=4096),
         context_length=rope.context_length,
-        epsilon=config.positive("rms_norm_eps", 1e-5),
-        tied_embeddings=config.flag("tie_word_embeddings"),
     )
     config.warn_of_unread("Phi-3")
     return result
+
+
+def _gguf_config(keys: Keys, common: Config) -> Config:
+    config: Config = {
+        "sliding_window": keys.get("attention.sliding_window", int) or None,
+        "original_max_position_embeddings": keys.get("rope.scaling.original_context_length", int),
+    }
+    if factors := {f"{x}_factor": v for x in ("short", "long") if (v := keys.vector(f"rope_factors_{x}"))}:
+        amplitude = keys.get("rope.scaling.attn_factor", float) or 1.0
+        config["rope_scaling"] = {"rope_type": "longrope", "attention_factor": amplitude, **factors}
+    return config
+
+
+_GGUF = GgufLayout("phi3", _gguf_config, {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"})
+
+PHI3 = Family(["phi3"], read_phi3_config, gguf={"phi3": _GGUF}, chat_template="phi-3")

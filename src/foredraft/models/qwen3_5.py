@@ -1,13 +1,30 @@
 """Qwen3.5's text model and Qwen3-Next: gated-delta layers among gated attention, dense or with experts."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, cast
 
+import numpy as np
+
+from foredraft.checkpoints.gguf.layout import (
+    Config,
+    GgufLayout,
+    Keys,
+    undo_norm_shift,
+)
 from foredraft.checkpoints.weights import Tensor, Weights
 from foredraft.errors import InputError
-from foredraft.models.family import NO_ATTENTION, AttentionSpec, Decoder, EmbeddingAndHead, ModelConfig
-from foredraft.models.layers import GatedMlp, Modules, PreNormLayer, deinterleave, plus_one
+from foredraft.models.family import (
+    NO_ATTENTION,
+    AttentionSpec,
+    Decoder,
+    Family,
+    KnownHead,
+    ModelConfig,
+    MtpLayer,
+)
+from foredraft.models.layers import GatedMlp, Modules, PreNormLayer, deinterleave
 from foredraft.models.mixture import SparseMlp, read_mixture, sparse_layers
 from foredraft.models.ops import Attention, DeltaSpec, MixtureSpec, Ops, SequenceOps, Value
 from foredraft.models.rope import read_rope
@@ -23,21 +40,18 @@ class Qwen35Config(ModelConfig):
     mixture: MixtureSpec | None
     shared_expert: int  # its width
     sparse: tuple[bool, ...]  # by layer
-
-    def tables(self, weights: Weights) -> EmbeddingAndHead:
-        tables = super().tables(weights)
-        return replace(tables, norm=plus_one(tables.norm))
+    centred_norms = True
 
     def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
         layers = [Qwen35Layer(self, ops, weights, f"model.layers.{i}", i) for i in range(self.layers)]
-        return Decoder(ops, self.tables(weights), layers, self.epsilon)
+        return Decoder(self, ops, weights, layers)
 
 
 class Qwen35Layer(PreNormLayer[Value]):
     def __init__(
         self, config: Qwen35Config, ops: Ops[Value], weights: Weights, prefix: str, index: int
     ) -> None:
-        modules = Modules(ops, weights, prefix, index, config.layers, config.epsilon, centred_norms=True)
+        modules = Modules(config, ops, weights, prefix, index)
         width, spec = config.hidden_size, config.attention[index]
         mixer = (
             _GatedAttention(modules, ops, width, spec, config.attention_bias)
@@ -99,7 +113,8 @@ class _GatedDeltaNet(Generic[Value]):
         self._rule = ops.gated_delta(
             spec, take("conv1d.weight", channels, 1, spec.taps), take("A_log", heads), take("dt_bias", heads)
         )
-        self._norm = ops.rms_norm(take("norm.weight", spec.value_dim), modules.epsilon)  # not zero-centred
+        scale = take("norm.weight", spec.value_dim)  # the only one that is not zero-centred
+        self._norm = ops.rms_norm(scale, modules.config.epsilon)
         self._output = modules.linear("linear_attn", values, False, out_proj=width)
         self._ops, self._widths = ops, (values, channels + 2 * heads)
 
@@ -131,13 +146,9 @@ def read_qwen3_5_config(values: Mapping[str, Any], name: str) -> Qwen35Config:
         keys = "num_experts", "num_experts_per_tok", "moe_intermediate_size"
         mixture = read_mixture(config, *keys, renormalise=config.flag("norm_topk_prob", True) or not is_next)
     result = Qwen35Config(
-        vocab_size=config.count("vocab_size"),
-        hidden_size=config.count("hidden_size"),
-        intermediate_size=config.count("intermediate_size", mixture.inner if mixture else None),
+        **config.sizes(intermediate_size=mixture.inner if mixture else None),
         attention=tuple(NO_ATTENTION if recurrent else full for recurrent in linear),
         context_length=rope.context_length,
-        epsilon=config.positive("rms_norm_eps", 1e-6),
-        tied_embeddings=config.flag("tie_word_embeddings"),
         attention_bias=config.flag("attention_bias"),
         delta=_read_delta(config),
         mixture=mixture,
@@ -157,3 +168,84 @@ def _read_delta(config: Settings) -> DeltaSpec:
         raise InputError(f"{config.source}: linear_num_key_heads must divide linear_num_value_heads")
     widths = size("key_head_dim", 128), size("value_head_dim", 128), size("conv_kernel_dim", 4)
     return DeltaSpec(key_heads, value_heads, *widths, tiled=config.flag("linear_value_heads_tiled"))
+
+
+def _mtp_layer(config: Qwen35Config, ops: Ops[Value], weights: Weights, prefix: str) -> Qwen35Layer[Value]:
+    """The config says only which of the target's layers have experts."""
+    own = replace(config, sparse=(f"{prefix}.mlp.gate.weight" in weights,))
+    return Qwen35Layer(own, ops, weights, prefix, 0)
+
+
+def _gguf_config(keys: Keys, common: Config) -> Config:
+    key_heads, heads = keys.count("ssm.group_count"), keys.count("ssm.time_step_rank")
+    mtp = keys.get("nextn_predict_layers", int) or 0
+    return {
+        "num_hidden_layers": common["num_hidden_layers"] - mtp,
+        "mtp_num_hidden_layers": mtp or None,
+        "partial_rotary_factor": common["partial_rotary_factor"] or 1.0,
+        "full_attention_interval": keys.count("full_attention_interval", 4),
+        "shared_expert_intermediate_size": keys.get("expert_shared_feed_forward_length", int) or None,
+        "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
+        "linear_key_head_dim": keys.count("ssm.state_size"),
+        "linear_value_head_dim": keys.count("ssm.inner_size") // heads,
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": heads,
+        # Qwen3.5's converter reorders the value heads, and with them the output's columns, which share
+        # scales. That cannot be undone on quantized blocks, so the model follows the file's order.
+        "linear_value_heads_tiled": (keys.architecture != "qwen3next" and key_heads != heads) or None,
+    }
+
+
+def _undo_conversion(tensor: Tensor, config: Config) -> Iterable[Tensor]:
+    name, shape = tensor.name, tensor.shape
+    if name.endswith(".A_log"):  # stored as -exp(A_log), which may have underflowed
+        tiny = np.finfo(np.float32).tiny
+        return [tensor.derive(lambda: np.log(np.maximum(-tensor.read().astype("f4"), tiny)), dtype="F32")]
+    if name.endswith("conv1d.weight") and len(shape) == 2:
+        return [replace(tensor, shape=(shape[0], 1, shape[1]))]
+    if name.endswith("shared_expert_gate.weight"):
+        return [replace(tensor, shape=(1, shape[-1]))]
+    return [tensor] if name.endswith("linear_attn.norm.weight") else undo_norm_shift(tensor, config)
+
+
+def _name_mtp(tensor: Tensor, config: Config) -> Iterable[Tensor]:
+    """The file's last blocks are MTP layers."""
+    if found := re.fullmatch(r"blk\.\d+\.nextn\.(\w+)\.weight", tensor.name):
+        module = _GGUF_MTP_NAMES.get(found[1])  # any others are copies of the model's own tables
+        return [replace(tensor, name=f"mtp.{module}.weight")] if module else []
+    found = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", tensor.name)
+    if found and (number := int(found[1]) - config["num_hidden_layers"]) >= 0:
+        return [replace(tensor, name=f"mtp.layers.{number}.{found[2]}")]
+    return [tensor]
+
+
+_GGUF_MTP_NAMES = {
+    "eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden",
+    "shared_head_norm": "norm",
+}  # fmt: skip
+_GGUF_NAMES = {
+    "attn_qkv": "linear_attn.in_proj_qkv", "attn_gate": "linear_attn.in_proj_z",
+    "ssm_beta": "linear_attn.in_proj_b", "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_in": "linear_attn.in_proj_qkvz", "ssm_ba": "linear_attn.in_proj_ba",
+    "ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias", "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm", "ssm_out": "linear_attn.out_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")},
+}  # fmt: skip
+_GGUF_TYPES = {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text", "qwen3next": "qwen3_next"}
+_SIZES = {"4B": (2560, 32), "9B": (4096, 32), "27B": (5120, 64), "35B-A3B": (2048, 40)}
+
+QWEN3_5 = Family(
+    MODEL_TYPES,
+    read_qwen3_5_config,
+    gguf={
+        architecture: GgufLayout(model_type, _gguf_config, _GGUF_NAMES, [_undo_conversion, _name_mtp])
+        for architecture, model_type in _GGUF_TYPES.items()
+    },
+    multimodal={"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"},
+    mtp=MtpLayer(_mtp_layer, centred_norms=True),
+    chat_template="qwen3.5",
+    heads=[
+        KnownHead(*shape, f"z-lab/Qwen3.5-{size}-DFlash", f"Qwen3.5-{size}") for size, shape in _SIZES.items()
+    ],
+)

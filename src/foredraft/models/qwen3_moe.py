@@ -4,8 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from foredraft.checkpoints.gguf.layout import (
+    GgufLayout,
+)
 from foredraft.checkpoints.weights import Weights
-from foredraft.models.family import AttentionSpec, Decoder, ModelConfig
+from foredraft.models.family import (
+    AttentionSpec,
+    Decoder,
+    Family,
+    KnownHead,
+    ModelConfig,
+)
 from foredraft.models.layers import GatedMlp, Modules, PreNormLayer, SelfAttention
 from foredraft.models.mixture import SparseMlp, read_mixture, sparse_layers
 from foredraft.models.ops import MixtureSpec, Ops, Value
@@ -21,10 +30,10 @@ class Qwen3MoeConfig(ModelConfig):
 
     def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
         layers = [self._layer(ops, weights, index) for index in range(self.layers)]
-        return Decoder(ops, self.tables(weights), layers, self.epsilon)
+        return Decoder(self, ops, weights, layers)
 
     def _layer(self, ops: Ops[Value], weights: Weights, index: int) -> PreNormLayer[Value]:
-        modules = Modules(ops, weights, f"model.layers.{index}", index, self.layers, self.epsilon)
+        modules = Modules(self, ops, weights, f"model.layers.{index}", index)
         width, bias = self.hidden_size, self.attention_bias
         attention = SelfAttention(
             modules, self.attention[index], width, width, qkv_bias=bias, output_bias=bias, qk_norm=True
@@ -50,17 +59,23 @@ def read_qwen3_moe_config(values: Mapping[str, Any], name: str) -> Qwen3MoeConfi
     layers, renormalise = config.count("num_hidden_layers", most=4096), config.flag("norm_topk_prob")
     keys = "num_experts", "num_experts_per_tok", "moe_intermediate_size"
     result = Qwen3MoeConfig(
-        vocab_size=config.count("vocab_size"),
-        hidden_size=config.count("hidden_size"),
-        intermediate_size=config.count("intermediate_size", 6144),
+        **config.sizes(intermediate_size=6144),
         attention=(AttentionSpec(heads, kv_heads, head_dim, rope, rope.context_length, head_dim**-0.5),)
         * layers,
         context_length=rope.context_length,
-        epsilon=config.positive("rms_norm_eps", 1e-6),
-        tied_embeddings=config.flag("tie_word_embeddings"),
         attention_bias=config.flag("attention_bias"),
         mixture=read_mixture(config, *keys, renormalise=renormalise),
         sparse=sparse_layers(config, layers),
     )
     config.warn_of_unread("Qwen3-MoE")
     return result
+
+
+QWEN3_MOE = Family(
+    ["qwen3_moe"],
+    read_qwen3_moe_config,
+    # No key says that the experts' weights are normalised. llama.cpp always does it.
+    gguf={"qwen3moe": GgufLayout("qwen3_moe", lambda keys, common: {"norm_topk_prob": True})},
+    chat_template="qwen3",
+    heads=[KnownHead(2048, 48, "RedHatAI/Qwen3-30B-A3B-speculator.dflash", "Qwen3-30B-A3B")],
+)

@@ -1,49 +1,68 @@
-"""The families that are written against `Ops`, by their config's model_type."""
+"""The families that are written against `Ops`, and how a config finds its own."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from foredraft.errors import InputError
 from foredraft.models import gemma3, gemma4, gpt_oss, llama, phi3, qwen3_5, qwen3_moe, smollm3
-from foredraft.models.family import ModelConfig
-from foredraft.models.multimodal import text_config
+from foredraft.models.family import Family, ModelConfig
+from foredraft.models.heads.gguf_layouts import HEAD_LAYOUTS
 
-FAMILIES: dict[str, Callable[[Mapping[str, Any], str], ModelConfig]] = {
-    **dict.fromkeys(llama.MODEL_TYPES, llama.read_llama_config),
-    "gemma3_text": gemma3.read_gemma3_config,
-    **dict.fromkeys(gemma4.MODEL_TYPES, gemma4.read_gemma4_config),
-    "gpt_oss": gpt_oss.read_gpt_oss_config,
-    "phi3": phi3.read_phi3_config,
-    **dict.fromkeys(qwen3_5.MODEL_TYPES, qwen3_5.read_qwen3_5_config),
-    "qwen3_moe": qwen3_moe.read_qwen3_moe_config,
-    "smollm3": smollm3.read_smollm3_config,
-}
+_ALL = (
+    llama.LLAMA, llama.QWEN2, llama.QWEN3, gemma3.GEMMA3, gemma4.GEMMA4, gpt_oss.GPT_OSS, phi3.PHI3,
+    qwen3_5.QWEN3_5, qwen3_moe.QWEN3_MOE, smollm3.SMOLLM3,
+)  # fmt: skip
+FAMILIES = {model_type: family for family in _ALL for model_type in family.model_types}
+GGUF_LAYOUTS = {name: layout for family in _ALL for name, layout in family.gguf.items()} | HEAD_LAYOUTS
+
+_TEXT_TYPES = {whole: text for family in _ALL for whole, text in family.multimodal.items()}
+# Older transformers wrote all of its defaults into a nested config. It reads none of these in a text model.
+_UNREAD = (
+    "add_cross_attention", "chunk_size_feed_forward", "diversity_penalty", "do_sample", "early_stopping",
+    "encoder_no_repeat", "id2label", "is_decoder", "is_encoder_decoder", "label2id", "length_penalty",
+    "min_length", "neftune", "no_repeat_ngram", "num_beam", "num_return_sequences", "output_attentions",
+    "output_hidden_states", "output_scores", "perceiver_config", "pixel_shuffle_factor", "pruned_heads",
+    "qk_layer_norms", "remove_invalid_values", "repetition_penalty", "return_dict", "temperature",
+    "tf_legacy_loss", "tie_encoder_decoder", "top_p", "torchscript", "typical_p", "use_bfloat16",
+    "use_resampler",
+)  # fmt: skip
+
+
+def text_config(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A multimodal checkpoint's text model's. A text model's own config is returned as it is."""
+    whole, text = values.get("model_type"), values.get("text_config")
+    if whole not in tuple(_TEXT_TYPES) or not isinstance(text, Mapping):
+        return values
+    text = {key: value for key, value in text.items() if key != "top_k" and not key.startswith(_UNREAD)}
+    tied = {key: True for key in ["tie_word_embeddings"] if values.get(key)}
+    return {"model_type": _TEXT_TYPES[str(whole)], **text, **tied, "architectures": None}
+
+
+def family_of(values: Mapping[str, Any]) -> Family | None:
+    return FAMILIES.get(str(text_config(values).get("model_type")))
 
 
 def has_family(values: Mapping[str, Any]) -> bool:
-    return text_config(values).get("model_type") in tuple(FAMILIES)
+    return family_of(values) is not None
 
 
 def read_config(values: Mapping[str, Any], name: str) -> ModelConfig:
     """Of a multimodal checkpoint, it reads the text model's."""
-    if not has_family(values):
+    if not (family := family_of(values)):
         raise InputError(
             f"{name}'s config.json: model_type {values.get('model_type')!r} is not implemented on the "
             f"native back end; {', '.join(FAMILIES)} are"
         )
-    text = text_config(values)
-    return FAMILIES[text["model_type"]](text, name)
+    return family.read_config(text_config(values), name)
 
 
 def unimplemented(values: Mapping[str, Any], name: str) -> str | None:
-    """Why its family refuses a config that transformers may still run.
-
-    A Llama-style model is left to be refused: transformers ignores most options that those lack.
-    """
+    """Why its family refuses a config that transformers may still run."""
     try:
         with warnings.catch_warnings(action="ignore"):
             read_config(values, name)
     except InputError as error:
-        return None if llama.is_llama_style(values) else str(error)
+        family = family_of(values)
+        return None if family and not family.falls_back else str(error)
     return None

@@ -46,6 +46,9 @@ class Settings:
             raise InputError(f"{self.source}: {key} must be a positive number, not {value!r}")
         return float(value)
 
+    def optional_positive(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.positive(key)
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
         if value not in (True, False):
@@ -70,6 +73,14 @@ class Settings:
             raise InputError(
                 f"{self.source}: auto_map asks for the checkpoint's own code, which is never run"
             )
+
+    def sizes(self, epsilon: float = 1e-6, tied: bool = False, **defaults: int | None) -> dict[str, Any]:
+        """The fields of a `ModelConfig` that every family reads alike. The arguments are their defaults."""
+        keys = "vocab_size", "hidden_size", "intermediate_size"
+        return {key: self.count(key, defaults.get(key)) for key in keys} | {
+            "epsilon": self.positive("rms_norm_eps", epsilon),
+            "tied_embeddings": self.flag("tie_word_embeddings", tied),
+        }
 
     def heads(self, usual_head_dim: int | None) -> tuple[int, int, int]:
         """The numbers of attention heads and of KV heads, and their width."""

@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from foredraft.checkpoints.gguf.layout import (
+    GgufLayout,
+    undo_rope_interleaving,
+)
 from foredraft.errors import InputError
+from foredraft.models.family import Family
 from foredraft.models.llama import LlamaConfig, read_llama_config
 from foredraft.models.settings import Settings
 
@@ -31,3 +36,11 @@ def read_smollm3_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
     usual = llama.attention[0]
     without = replace(usual, rope=replace(usual.rope, frequencies=()))
     return replace(llama, attention=tuple(usual if rotate else without for rotate in rotates[:layers]))
+
+
+SMOLLM3 = Family(
+    ["smollm3"],
+    read_smollm3_config,
+    gguf={"smollm3": GgufLayout("smollm3", rewrites=[undo_rope_interleaving])},
+    chat_template="smollm3",
+)

@@ -14,7 +14,7 @@ from foredraft.export.layouts import Files, mtp_files
 from foredraft.models.family import EmbeddingAndHead, ModelConfig
 from foredraft.models.heads.head import HeadModel
 from foredraft.models.heads.mtp import Mtp
-from foredraft.models.llama import read_llama_config
+from foredraft.models.llama import MTP_LAYER, read_llama_config
 from foredraft.models.ops import Ops
 from foredraft.training.shards import TRAINED_LENGTH
 from foredraft.training.start import (
@@ -67,7 +67,8 @@ class MtpDesign:
         return start
 
     def build(self, ops: Ops[torch.Tensor], weights: Weights) -> Sequence[HeadModel[torch.Tensor]]:
-        return [Mtp.of(self.decoder, ops, weights, names, weights.tensors[OUTPUT]) for names in self._names]
+        output = weights.tensors[OUTPUT]
+        return [Mtp.of(MTP_LAYER, self.decoder, ops, weights, names, output) for names in self._names]
 
     def files(
         self,

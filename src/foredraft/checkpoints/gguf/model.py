@@ -3,8 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,13 @@ from typing import Any
 import gguf
 import numpy as np
 
-from foredraft.checkpoints.gguf import architectures, families
-from foredraft.checkpoints.gguf.architectures import MODULES, Keys, common_config
 from foredraft.checkpoints.gguf.header import Header, read_split
+from foredraft.checkpoints.gguf.layout import GgufLayout, Keys, common_config
 from foredraft.checkpoints.gguf.vocabulary import Vocabulary
 from foredraft.checkpoints.tensor import BLOCK_TYPES, DecodedTensor, Quantization, Tensor, decode
 from foredraft.errors import InputError
 from foredraft.text.tokenizer import Tokenizer, TokenizerParts
 
-ARCHITECTURES = architectures.ARCHITECTURES | families.FAMILIES
 # By generation_config.json's key: the key under general.sampling, and Ollama's parameter.
 _SAMPLING = {
     "temperature": ("temp", "temperature"),
@@ -29,22 +26,35 @@ _SAMPLING = {
     "min_p": ("min_p", "min_p"),
     "repetition_penalty": ("penalty_repeat", "repeat_penalty"),
 }
-# The config has the first. Ollama keeps a vision or audio tower in the same file as the text model.
-_LEFT_OUT = ("rope_freqs.", "v.", "a.", "mm.")
-_NAME = re.compile(r"(?:blk\.(\d{1,6})\.)?(.*?)(\.weight|\.bias)?")
+# The config has RoPE's tensors. Ollama keeps a vision or audio tower in the same file as the text model.
+_LEFT_OUT = ("rope_freqs.", "rope_factors_", "v.", "a.", "mm.")
+# Gemma has no system role: a system message opens the user's first turn.
+_GEMMA_TURNS = (
+    "{{ bos_token }}{% set system = messages[0].role == 'system' %}"
+    "{% for m in (messages[1:] if system else messages) %}"
+    "{{ '<start_of_turn>' ~ ('model' if m.role == 'assistant' else 'user') ~ '\\n' }}"
+    "{{ messages[0].content ~ '\\n\\n' if system and loop.first else '' }}"
+    "{{ m.content | trim ~ '<end_of_turn>\\n' }}{% endfor %}"
+    "{{ '<start_of_turn>model\\n' if add_generation_prompt else '' }}"
+)
 
 
 class GgufModel:
-    def __init__(self, name: str, paths: Sequence[Path], ollama_parameters: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        paths: Sequence[Path],
+        layouts: Mapping[str, GgufLayout],
+        ollama_parameters: Mapping[str, Any],
+    ) -> None:
         self.name, self.header, self._parameters = name, read_split(paths, name), ollama_parameters
-        keys = Keys(self.header, _architecture_of(self.header))
-        self._architecture = ARCHITECTURES[keys.architecture]
+        keys = Keys(self.header, _architecture_of(self.header, layouts))
+        self._layout = layouts[keys.architecture]
         common = common_config(keys)
         blocks = {found[1] for name in self.header.tensors if (found := re.match(r"blk\.(\d+)\.", name))}
         if len(blocks) != common["num_hidden_layers"]:
             raise self.header.damaged(f"it claims {common['num_hidden_layers']} layers and has {len(blocks)}")
-        config = {"model_type": self._architecture.model_type} | common
-        config |= self._architecture.config(keys, common)
+        config = {"model_type": self._layout.model_type} | common | self._layout.config(keys, common)
         self.config: dict[str, Any] = {key: value for key, value in config.items() if value is not None}
 
     @cached_property
@@ -68,14 +78,12 @@ class GgufModel:
 
     @property
     def chat_template(self) -> str | None:
-        usual = self._architecture.chat_template if self._parameters.get("template") else None
+        is_gemma = self._layout.model_type == "gemma3_text"
+        usual = _GEMMA_TURNS if is_gemma and self._parameters.get("template") else None
         return self.header.get("tokenizer.chat_template", str) or usual
 
     def tensors(self) -> list[Tensor]:
-        modules = {**MODULES, **self._architecture.modules}
-        tensors = [replace(tensor, name=_rename(tensor.name, modules)) for tensor in self._stored_tensors()]
-        for rewrite in self._architecture.rewrites:
-            tensors = [made for tensor in tensors for made in rewrite(tensor, self.config)]
+        tensors = self._layout.restore(self._stored_tensors(), self.config)
         others = {tensor.dtype for tensor in tensors if tensor.quantized} - set(BLOCK_TYPES)
         for dtype in others:
             try:
@@ -112,7 +120,7 @@ class GgufModel:
         return [tensor for name, tensor in self.header.tensors.items() if not name.startswith(_LEFT_OUT)]
 
 
-def _architecture_of(header: Header) -> str:
+def _architecture_of(header: Header, known: Collection[str]) -> str:
     name, kind = header.get("general.architecture", str), header.get("general.type", str)
     if name == "clip" or kind in ("mmproj", "projector"):
         problem = "an image projector, not a language model; give the model's own file, which lies beside it"
@@ -120,20 +128,11 @@ def _architecture_of(header: Header) -> str:
         problem = "a LoRA adapter; merge it into its model with llama-export-lora, and give that"
     elif not header.tensors or not name:
         problem = "a GGUF file with no model in it; give the model's own file"
-    elif name not in ARCHITECTURES:
+    elif name not in known:
         problem = (
             f"of the GGUF architecture {name!r:.80}, which is not implemented "
-            f"({', '.join(ARCHITECTURES)} are); give the model's safetensors"
+            f"({', '.join(known)} are); give the model's safetensors"
         )
     else:
         return name
     raise InputError(f"{header.name} is {problem}")
-
-
-def _rename(name: str, modules: Mapping[str, str]) -> str:
-    """An unknown tensor keeps its name, and the model then refuses it."""
-    found = _NAME.fullmatch(name)
-    assert found
-    layer, module, suffix = found.groups("")
-    known = modules.get(f"blk.#.{module}" if layer else module)
-    return known.replace("#", layer) + suffix if known else name

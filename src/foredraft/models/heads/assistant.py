@@ -12,8 +12,8 @@ from foredraft.checkpoints.weights import Tensor, Weights, list_tensors
 from foredraft.errors import InputError
 from foredraft.models.gemma4 import MODEL_TYPES, Gemma4Config, Gemma4Layer, read_gemma4_config
 from foredraft.models.heads.head import Ends, Shape, require_fit
-from foredraft.models.multimodal import text_config
 from foredraft.models.ops import FullAttention, Ops, Value
+from foredraft.models.registry import text_config
 from foredraft.models.settings import Settings
 
 

@@ -92,7 +92,7 @@ class _Layer(Generic[Value]):
     """Qwen3's, but with the queries' weights apart: the target's states need only keys and values."""
 
     def __init__(self, decoder: LlamaConfig, ops: Ops[Value], weights: Weights, index: int) -> None:
-        modules = Modules(ops, weights, f"layers.{index}", index, decoder.layers, decoder.epsilon)
+        modules = Modules(decoder, ops, weights, f"layers.{index}", index)
         spec, width, bias = decoder.attention[index], decoder.hidden_size, decoder.qkv_bias
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self._input_norm, self._mlp_norm = (

@@ -87,8 +87,11 @@ def read_trained_length(config: Settings, name: str) -> int | None:
 
 def read_decoder(settings: Mapping[str, Any], name: str) -> LlamaConfig:
     """Without its windows, which `read_windows` gives."""
-    kept = {key: value for key, value in settings.items() if key not in _ABOUT_WINDOWS}
-    return read_llama_config(kept | {"sliding_window": None}, name)
+    return read_llama_config(without_windows(settings), name)
+
+
+def without_windows(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {**settings, **dict.fromkeys(_ABOUT_WINDOWS)}
 
 
 def read_windows(config: Settings, layers: int) -> tuple[int | None, ...]:

@@ -5,10 +5,8 @@ from typing import Generic
 
 from foredraft.checkpoints.mtp_layout import MtpNames
 from foredraft.checkpoints.weights import Tensor, Weights
-from foredraft.models.layers import plus_one
-from foredraft.models.llama import DecoderLayer, LlamaConfig
+from foredraft.models.family import ModelConfig, MtpLayer, plus_one
 from foredraft.models.ops import Attention, Ops, Value
-from foredraft.models.qwen3_5 import Qwen35Config, Qwen35Layer
 
 Block = Callable[[Value, Attention[Value]], Value]  # a decoder layer and the final norm
 
@@ -37,30 +35,22 @@ class Mtp(Generic[Value]):
     @classmethod
     def of(
         cls,
-        decoder: LlamaConfig | Qwen35Config,
+        kind: MtpLayer,
+        decoder: ModelConfig,
         ops: Ops[Value],
         weights: Weights,
         names: MtpNames,
         output: Tensor,
     ) -> "Mtp[Value]":
-        """With a layer of the family that `decoder` describes."""
-        layer: DecoderLayer[Value] | Qwen35Layer[Value]
+        """With a family's own layer, as `decoder` describes it."""
+        layer, centred = kind.build(decoder, ops, weights, names.block), kind.centred_norms
         scale = weights.take(f"{names.final_norm}.weight", decoder.hidden_size)
-        if isinstance(decoder, Qwen35Config):
-            layer, centred = Qwen35Layer(decoder, ops, weights, names.block, 0), True
-        else:
-            layer, centred = DecoderLayer(decoder, ops, weights, names.block, 0), False
-        run: Callable[..., Value] = layer  # a Qwen3.5 layer with attention asks no more of it than Llama's
         norm = ops.rms_norm(plus_one(scale) if centred else scale, decoder.epsilon)
-        return cls(
-            ops,
-            weights,
-            names,
-            lambda x, attention: norm(run(x, attention)),
-            output,
-            decoder.epsilon,
-            centred,
-        )
+
+        def block(x: Value, attention: Attention[Value]) -> Value:
+            return norm(layer(x, attention))
+
+        return cls(ops, weights, names, block, output, decoder.epsilon, centred)
 
     def fuse(self, captured: Value) -> Value:
         return captured

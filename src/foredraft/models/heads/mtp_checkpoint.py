@@ -1,7 +1,7 @@
 """MTP heads' files, in their target's checkpoint or apart, checked against the target."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,18 @@ from foredraft.checkpoints.checkpoint import Description
 from foredraft.checkpoints.mtp_layout import MtpNames, declared_mtp_heads, find_mtp
 from foredraft.checkpoints.weights import Tensor, Weights, list_tensors
 from foredraft.errors import InputError
+from foredraft.models.family import ModelConfig, MtpLayer
 from foredraft.models.heads.head import (
     Ends,
     Shape,
-    read_decoder,
     read_trained_length,
     read_vocabulary,
     require_fit,
+    without_windows,
 )
 from foredraft.models.heads.mtp import Mtp
-from foredraft.models.llama import LlamaConfig, is_llama_style
 from foredraft.models.ops import Ops, Value
-from foredraft.models.qwen3_5 import MODEL_TYPES, Qwen35Config, read_qwen3_5_config
-from foredraft.models.registry import unimplemented
+from foredraft.models.registry import family_of, read_config, unimplemented
 from foredraft.models.settings import Settings
 
 # Some checkpoints repeat the target's tables under the head's name.
@@ -33,7 +32,8 @@ UNNEEDED = ("embed_tokens.weight", "shared_head.head.weight", "rotary_emb.inv_fr
 @dataclass(frozen=True)
 class MtpConfig:
     settings: Mapping[str, Any]  # of the model whose kind of layer the block is
-    decoder: LlamaConfig | Qwen35Config | None  # the block, unless only transformers has its layer
+    layer: MtpLayer | None  # of that model's family
+    decoder: ModelConfig | None  # the block, unless only transformers has its layer
     captures: tuple[int]
     draft_vocab_size: int
 
@@ -50,19 +50,17 @@ class MtpCheckpoint:
     vocabulary: NDArray[np.int64]
 
     @property
-    def decoder(self) -> LlamaConfig | Qwen35Config:
-        decoder = self.config.decoder
-        assert decoder
-        if isinstance(decoder, Qwen35Config):  # the config says which of the target's layers have experts
-            return replace(decoder, sparse=(f"{self.names.block}.mlp.gate.weight" in self.weights,))
-        return decoder
+    def decoder(self) -> ModelConfig:
+        assert self.config.decoder
+        return self.config.decoder
 
     @property
     def captured_width(self) -> int:
         return self.output.shape[1]
 
     def build(self, ops: Ops[Value]) -> Mtp[Value]:
-        model = Mtp.of(self.decoder, ops, self.weights, self.names, self.output)
+        assert self.config.layer
+        model = Mtp.of(self.config.layer, self.decoder, ops, self.weights, self.names, self.output)
         self.weights.refuse_unused(UNNEEDED)
         return model
 
@@ -75,9 +73,8 @@ def block_settings(values: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 def has_own_layer(settings: Mapping[str, Any]) -> bool:
     """Whether the block is written against `Ops`, and so runs on every back end."""
-    if settings.get("model_type") in tuple(MODEL_TYPES):
-        return not unimplemented(settings, "")
-    return is_llama_style(settings)
+    family = family_of(settings)
+    return bool(family and family.mtp and not unimplemented(settings, ""))
 
 
 def read_mtp_config(values: Mapping[str, Any], name: str, target: Shape) -> MtpConfig:
@@ -85,17 +82,13 @@ def read_mtp_config(values: Mapping[str, Any], name: str, target: Shape) -> MtpC
     settings = block_settings(values, name)
     block = Settings(settings, config.source)
     require_fit(name, block.count("hidden_size"), block.count("vocab_size"), target)
-    decoder: LlamaConfig | Qwen35Config | None = None
-    trained_length = read_trained_length(config, name)
-    if is_llama_style(settings):
-        dense = read_decoder(settings | {"num_hidden_layers": 1}, name)
-        decoder = dense.with_windows(trained_length or dense.context_length)
-    elif has_own_layer(settings):
-        decoder = read_qwen3_5_config(
-            settings | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}, name
-        )
+    family, decoder, trained_length = family_of(settings), None, read_trained_length(config, name)
+    if has_own_layer(settings):
+        one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+        decoder = read_config(without_windows(settings) | one_layer, name)
+        decoder = decoder.with_windows(trained_length or decoder.context_length)
     size = config.count("draft_vocab_size", target.vocab_size, most=target.vocab_size)
-    return MtpConfig(settings, decoder, (target.layers + 1,), size)
+    return MtpConfig(settings, family.mtp if family else None, decoder, (target.layers + 1,), size)
 
 
 def open_mtp(description: Description, config: MtpConfig, ends: Ends) -> list[MtpCheckpoint]:
