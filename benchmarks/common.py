@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from foredraft import Engine, Reply, Speculation
+from foredraft.backends.native.kv_cache import bytes_per_token
 from foredraft.backends.native.memory import reserve
 from foredraft.backends.native.processor import open_processor
+from foredraft.backends.runners.target import TargetRunner
 from foredraft.jobs.bench.compare import BUNDLED
 from foredraft.jobs.prompt_file import read_prompts
 
@@ -45,6 +47,12 @@ class Run:
     def of(cls, reply: Reply) -> "Run":
         stats = reply.stats
         return cls(reply.token_ids, stats.output_tokens - 1, stats.decode_seconds, stats.first_token_seconds)
+
+
+def bytes_read(target: object, context: int) -> int:
+    """By a pass of a native target, after this many tokens."""
+    assert isinstance(target, TargetRunner)
+    return target.weight_bytes + context * bytes_per_token(target.config)
 
 
 def speed(runs: Iterable[Run]) -> float:

@@ -4,9 +4,8 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from benchmarks.common import LARGE, PLAIN, Bandwidth, Options, Result, encoded, interleave, timed
+from benchmarks.common import LARGE, PLAIN, Bandwidth, Options, Result, bytes_read, encoded, interleave, timed
 from foredraft import Engine, Sampling
-from foredraft.backends.native.target import NativeTarget
 from foredraft.decoding.protocols import Rows
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32)
@@ -14,7 +13,6 @@ ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32)
 
 def pass_costs(engine: Engine, context: list[int], bandwidth: Bandwidth, repeats: int) -> Result:
     target = engine.target
-    assert isinstance(target, NativeTarget)
     engine.generate([*context, 0], Sampling(max_tokens=1), PLAIN)
     sequence = target.open(context)
     assert sequence.length == len(context) and target.reserve(sequence, len(context) + max(ROWS))
@@ -27,7 +25,7 @@ def pass_costs(engine: Engine, context: list[int], bandwidth: Bandwidth, repeats
     ways: dict[Any, Any] = {rows: partial(timed, partial(verify, rows)) for rows in ROWS}
     measured = interleave({"bandwidth": bandwidth.measure, **ways}, repeats)
     target.release(sequence)
-    read = (target.weight_bytes + len(context) * target.cache_bytes_per_token) / median(measured[1])
+    read = bytes_read(target, len(context)) / median(measured[1])
     return {
         "milliseconds": {rows: 1000 * median(measured[rows]) for rows in ROWS},
         "one_row_gb_per_second": read / 1e9,

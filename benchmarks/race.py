@@ -7,10 +7,21 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import median
 
-from benchmarks.common import AUTO, LARGE, PLAIN, SMALL, Bandwidth, Options, Result, Run, encoded, speed
+from benchmarks.common import (
+    AUTO,
+    LARGE,
+    PLAIN,
+    SMALL,
+    Bandwidth,
+    Options,
+    Result,
+    Run,
+    bytes_read,
+    encoded,
+    speed,
+)
 from benchmarks.peers.process import Peer
 from foredraft import Engine, Sampling, Speculation, Stats
-from foredraft.backends.native.target import NativeTarget
 
 MAX_TOKENS = 128
 
@@ -129,6 +140,5 @@ def _round(stats: list[Stats]) -> Result:
 
 def _bytes_read(engine: Engine, plain: Iterable[Stats]) -> int:
     target = engine.target
-    assert isinstance(target, NativeTarget)
     contexts = [each.prompt_tokens + step for each in plain for step in range(1, each.output_tokens)]
-    return sum(target.weight_bytes + context * target.cache_bytes_per_token for context in contexts)
+    return sum(bytes_read(target, context) for context in contexts)

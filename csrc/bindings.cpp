@@ -148,8 +148,28 @@ void bind_gated_delta(nb::module_& module) {
       .def("plan", &BoundDelta::plan, "sequences"_a.noconvert());
 }
 
+using Places = nb::ndarray<const int32_t, nb::shape<-1, 7>, nb::c_contig, nb::device::cpu>;
+using RopePositions = std::vector<std::tuple<size_t, std::vector<int>>>;
+
+// From the arrays of a Batch. backends/batch.py names the columns of `places`.
+std::vector<Pass::Row> rows_of(const Places& places, const Dense<const int32_t, 1>& branches,
+                               RopePositions rope_positions) {
+  std::vector<Pass::Row> rows;
+  for (size_t row = 0; row < places.shape(0); ++row) {
+    const int64_t start = places(row, 5), end = start + places(row, 6);
+    require(0 <= start && start <= end && end <= int64_t(branches.size()), "a branch lies outside its array");
+    rows.push_back({.sequence = places(row, 0),
+                    .prefix = places(row, 4),
+                    .branch = {branches.data() + start, branches.data() + end},
+                    .position = places(row, 1),
+                    .slot = places(row, 2),
+                    .anchor = places(row, 3)});
+  }
+  for (auto& [row, by_pair] : rope_positions) rows.at(row).rope_positions = std::move(by_pair);
+  return rows;
+}
+
 void bind_program(nb::module_& module) {
-  using Place = std::tuple<int, int, std::vector<int>, int, int, int, std::vector<int>>;
   nb::class_<BoundProgram>(module, "Program")
       .def(nb::init<Processor&>(), nb::keep_alive<1, 2>())
       .def(
@@ -216,18 +236,13 @@ void bind_program(nb::module_& module) {
              Unlocked unlocked;
              self.program.run(Pass(count));
            })
-      .def(
-          "run_sequences",
-          [](BoundProgram& self, std::vector<std::vector<int>> pages, std::vector<Place> places,
-             bool only_to_cache) {
-            Unlocked unlocked;
-            std::vector<Pass::Row> rows;
-            for (auto& [sequence, prefix, branch, position, slot, anchor, by_pair] : places)
-              rows.push_back(
-                  {sequence, prefix, std::move(branch), position, slot, anchor, std::move(by_pair)});
-            self.program.run(Pass(std::move(pages), std::move(rows)), only_to_cache);
-          },
-          "pages"_a, "places"_a, "only_to_cache"_a = false);
+      .def("run_sequences",
+           [](BoundProgram& self, std::vector<std::vector<int>> pages, const Places& places,
+              const Dense<const int32_t, 1>& branches, RopePositions rope_positions, bool only_to_cache) {
+             Unlocked unlocked;
+             const Pass pass(std::move(pages), rows_of(places, branches, std::move(rope_positions)));
+             self.program.run(pass, only_to_cache);
+           });
 }
 
 }  // namespace

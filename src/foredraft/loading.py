@@ -1,16 +1,15 @@
 """Chooses a back end, loads the models on it, and makes their drafters."""
 
 import os
-import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from foredraft.backends.backend import Backend
-from foredraft.backends.hardware import cpu_name, may_have_gpu, thread_count
-from foredraft.backends.native.backend import NativeBackend
-from foredraft.backends.native.packing import WEIGHT_FORMATS
+from foredraft.backends.backend import BackendOptions
+from foredraft.backends.choice import Job, check_backend, choose_backend
+from foredraft.backends.hardware import cpu_name, thread_count
 from foredraft.cache.store import DEFAULT_GB, Store, check_size, open_cache_dir
 from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.checkpoints.draft import find_draft
@@ -20,35 +19,35 @@ from foredraft.draft_kinds import DRAFT_KINDS
 from foredraft.drafters.corpus import CorpusDrafter
 from foredraft.drafters.history import HistoryDrafter
 from foredraft.drafters.history_file import HistoryFile
-from foredraft.errors import InputError, has_modules, require_extra
-from foredraft.models.multimodal import has_causal_images
-from foredraft.models.registry import has_family, unimplemented
+from foredraft.errors import InputError
 from foredraft.text.tokenizer import Tokenizer
 
 ModelName = str | os.PathLike[str]
 Corpus = Sequence[str | os.PathLike[str]] | None
 
-_BACKENDS = ("auto", "native", "torch")
-_TORCH_MODULES = ("torch", "transformers")
 _LEAST_DEFAULT_CACHE = 8192  # tokens, so that a model with a short context can still batch
 
 
+class Footprint(NamedTuple):
+    """What a target and its drafter will take together."""
+
+    weight_bytes: int
+    bytes_per_token: int
+    context_length: int
+
+
 @dataclass(frozen=True)
-class LoadOptions:
+class LoadOptions(BackendOptions):
     """`Engine.load`'s arguments, less the models."""
 
-    backend: str = "auto"
-    weights: str | None = None
-    draft_weights: str | None = None
-    device: str | None = None
-    threads: int | None = None
-    cache_tokens: int | None = None
-    progress: Callable[[str], None] = lambda stage: None
-    kv_cache: str = field(default="f16", kw_only=True)
     cache_dir: ModelName | None = field(default="", kw_only=True)  # None asks the environment
     cache_dir_gb: float = field(default=DEFAULT_GB, kw_only=True)
     history: bool | None = field(default=False, kw_only=True)
     corpus: Corpus = field(default=None, kw_only=True)
+    # For a server with several models: the most bytes that this one may take, and a function that makes
+    # room for it and returns its cache_tokens.
+    memory: int | None = field(default=None, kw_only=True)
+    reserve: Callable[[Footprint], int] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -73,14 +72,14 @@ class Parts:
     setup: Setup
     image_reader: ImageReader | None = None
     survives_fork: bool = False
+    resources: ExitStack = field(default_factory=ExitStack)  # to close once the models have been dropped
 
 
 def assemble(
     model: ModelName, draft: ModelName | Drafter | None, options: LoadOptions, captures: Sequence[int] = ()
 ) -> Parts:
     """`captures` are the states that the target keeps, unless a head chooses them."""
-    if options.backend not in _BACKENDS:
-        raise InputError(f"backend must be one of {', '.join(_BACKENDS)}, not {options.backend!r}")
+    check_backend(options.backend)
     if not (draft is None or isinstance(draft, str | os.PathLike | Drafter)):
         raise InputError(f"draft must be a hub id, a folder or a Drafter with a name, not {draft!r}")
     threads = thread_count(options.threads)
@@ -91,20 +90,25 @@ def assemble(
     plan = DRAFT_KINDS[found.kind](found, main) if found else None
     name = found.name if found else draft.name if isinstance(draft, Drafter) else None
     torch_only = name if plan and not plan.runs_natively() else None
-    backend = _backend(main, None if plan and plan.stands_alone else torch_only, options, threads, store)
-    draft_backend = backend
+    job = Job(main.description, options, None if plan and plan.stands_alone else torch_only)
+    backend = draft_backend = choose_backend(job).open(job, store)
     if torch_only and backend.name != "torch":
-        on_cpu = LoadOptions(device="cpu", progress=options.progress)
-        draft_backend = _backend(main, torch_only, on_cpu, threads, None)
+        on_cpu = BackendOptions(device="cpu", threads=threads, progress=options.progress)
+        job = Job(main.description, on_cpu, torch_only)
+        draft_backend = choose_backend(job).open(job)
     lookups = _lookups(main.tokenizer, options, cache_dir)
 
     described = backend.describe(main)
     if plan:
         plan.describe(draft_backend, described)
         captures = plan.captures
-    free = _free_memory(backend.memory(), described.weight_bytes + (plan.weight_bytes if plan else 0))
+    weight_bytes = described.weight_bytes + (plan.weight_bytes if plan else 0)
+    free = _free_memory(min(backend.memory(), options.memory or backend.memory()), weight_bytes)
     per_token = described.bytes_per_token(captures) + (plan.bytes_per_token() if plan else 0)
-    cache_tokens = _cache_tokens(options.cache_tokens, described.context_length, free // per_token)
+    if options.reserve:
+        cache_tokens = options.reserve(Footprint(weight_bytes, per_token, described.context_length))
+    else:
+        cache_tokens = _cache_tokens(options.cache_tokens, described.context_length, free // per_token)
     if plan:
         plan.open(described)
     target = described.load(cache_tokens, captures)
@@ -112,10 +116,15 @@ def assemble(
         plan.load(backend, target, cache_tokens) if plan else [draft] if isinstance(draft, Drafter) else []
     )
     setup = Setup(
-        main.name, name, backend.name, described.weight_format, backend.device, backend.isa, threads
+        main.name, name, backend.name, described.weight_format, backend.device_name, backend.isa, threads
     )
+    resources = ExitStack()
+    resources.callback(backend.close)
+    if store:
+        resources.callback(store.flush)
+    survives_fork = backend.name == draft_backend.name == "native"
     return Parts(
-        main, target, [*lookups, *drafters], setup, described.image_reader(), draft_backend.name == "native"
+        main, target, [*lookups, *drafters], setup, described.image_reader(), survives_fork, resources
     )
 
 
@@ -148,63 +157,3 @@ def _cache_tokens(asked: int | None, context_length: int, fitting: int) -> int:
     if type(asked) is not int or not 2 <= asked <= fitting:
         raise InputError(f"cache_tokens must be from 2 to the {fitting} that memory holds, not {asked!r}")
     return asked
-
-
-def _backend(
-    main: Checkpoint, torch_only_draft: str | None, options: LoadOptions, threads: int, store: Store | None
-) -> Backend:
-    if reason := why_torch(main.description, torch_only_draft, options):
-        if options.kv_cache != "f16":
-            raise InputError(
-                f"kv_cache {options.kv_cache!r} needs the native back end, and {reason} rules that out"
-            )
-        if store:
-            warnings.warn(
-                f"cache_dir keeps no prefixes, since {reason} rules out the native back end", stacklevel=2
-            )
-        require_extra("torch", reason, *_TORCH_MODULES)
-        from foredraft.backends.torch import backend, placement  # PyTorch is slow to import
-
-        on = placement.Placement(options.device, options.weights, options.draft_weights, threads)
-        return backend.TorchBackend(on, options.progress)
-    if options.device not in (None, "cpu"):
-        raise InputError(f'the native back end runs on the CPU; for {options.device!r} use backend "torch"')
-    if torch_only_draft:
-        raise InputError(f'{torch_only_draft} does not run on the native back end; use backend "torch"')
-    return NativeBackend(
-        options.weights, options.draft_weights, threads, options.progress, options.kv_cache, store
-    )
-
-
-def why_torch(main: Description, torch_only_draft: str | None, options: LoadOptions) -> str | None:
-    """What needs the torch back end, if anything does."""
-    if options.backend != "auto":
-        return 'backend "torch"' if options.backend == "torch" else None
-    if not has_family(main.config):
-        return f"a model of type {main.config.get('model_type')!r}"
-    # Without PyTorch, or in a format that only the native back end has, its text model runs alone.
-    may_see = has_modules(*_TORCH_MODULES) and not (main.is_converted or options.weights in WEIGHT_FORMATS)
-    if main.config.get("vision_config") and not has_causal_images(main.config) and may_see:
-        return "a model whose images' tokens see each other"
-    if not main.source.gguf and (problem := unimplemented(main.config, main.name)):
-        return f"this model ({problem})"
-    if torch_only_draft:
-        return torch_only_draft
-    if options.device is not None and options.device != "cpu":
-        return f"device {options.device!r}"
-    for weights in (options.weights, options.draft_weights):
-        if weights in ("float32", "float16", "bfloat16"):
-            return weights
-    asks_native = (
-        options.device
-        or options.kv_cache != "f16"
-        or {options.weights, options.draft_weights} & {"q8", "q6", "q4"}
-    )
-    if asks_native or main.is_converted or not may_have_gpu():
-        return None
-    if not has_modules(*_TORCH_MODULES):
-        options.progress('To use the GPU, run `pip install "foredraft[torch]"`')
-        return None
-    from foredraft.backends.torch.ops import best_device
-
-    return None if best_device().type == "cpu" else "a GPU"

@@ -259,7 +259,7 @@ def test_windows_free_their_memory_and_every_prefix_gives_a_cold_runs_bits(tmp_p
     fresh.clear_cache()
     answer(fresh, text)
     (sequence,) = fresh.target.page_table.retired
-    held = [fresh.target._cache.page_bytes(page)[1].any() for page in sequence.pages]
+    held = [fresh.target.cache.page_bytes(page)[1].any() for page in sequence.pages]
     assert sys.platform != "linux" or held == [False] * 10 + [True] * 3
 
 

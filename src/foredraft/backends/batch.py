@@ -1,27 +1,29 @@
-"""The description of one pass, which every back end reads."""
+"""The description of one pass, in arrays of integers that every back end reads."""
 
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.cache.paged import slots_of
 from foredraft.cache.pages import PagedSequence
+from foredraft.cache.recurrent import Plan
 from foredraft.decoding.protocols import EmbeddedImages, Rows
 
+Parts = Sequence[Rows[PagedSequence]]
 
-class Place(NamedTuple):
-    """A row sees its sequence's first `prefix` slots, then its `branch` of a tree."""
-
-    sequence: int  # its number in the batch
-    prefix: int
-    branch: tuple[int, ...]
-    position: int
-    slot: int  # where its key and value go
-    anchor: int  # the position at which its window ends
-    rope_positions: tuple[int, ...] = ()  # by pair of dimensions, where they are not `position`
+# The columns of `Batch.places`. Slots are counted within the row's sequence.
+SEQUENCE = 0  # its number in the batch
+POSITION = 1
+SLOT = 2  # where the row's key and value go
+ANCHOR = 3  # the position at which its window ends
+PREFIX = 4  # it sees the slots below this, and then its branch of a tree,
+BRANCH = 5  # whose slots start here in `Batch.branches`
+DEPTH = 6  # and are this many
+COLUMNS = 7
 
 
 class Batch:
@@ -32,40 +34,65 @@ class Batch:
     past the committed tokens and see only those, which suits layers that have a `source`.
     """
 
-    def __init__(
-        self, parts: Sequence[Rows[PagedSequence]], layout: Literal["tree", "block", "peek"] = "tree"
-    ) -> None:
+    delta_steps: Sequence[Plan] = ()  # for gated-delta layers
+    only_to_cache = False  # whether the pass may end at its last store
+
+    def __init__(self, parts: Parts, layout: Literal["tree", "block", "peek"] = "tree") -> None:
         self.parts, self.page_tables = parts, [rows.sequence.pages for rows in parts]
         self.tokens: list[int] = []
         self.wanted: list[int] = []
-        self.places: list[Place] = []
         self.embedded: list[tuple[NDArray[np.int64], NDArray[np.float32]]] = []  # rows of images, with values
+        self.rope_positions: list[tuple[int, tuple[int, ...]]] = []  # rows with one for each RoPE pair
+        self._places: list[int] = []
+        self._branches: list[int] = []
         for number, rows in enumerate(parts):
-            sequence, length = rows.sequence, rows.sequence.length
-            self.wanted += [len(self.tokens) + row for row in rows.wanted]
+            sequence, length, first = rows.sequence, rows.sequence.length, len(self.tokens)
+            self.wanted += [first + row for row in rows.wanted]
             self.tokens += rows.tokens
             if layout == "peek":
-                self.places += [Place(number, length, (), length, 0, length)] * len(rows.tokens)
+                self._places += (number, length, 0, length, length, 0, 0) * len(rows.tokens)
                 continue
-            if rows.images:
-                sequence.image_tokens = rows.images.length
+            start = length + len(sequence.pending)
             sequence.pending += rows.tokens
             sequence.parents += rows.parents
-            places = (_block if layout == "block" else _tree)(number, sequence)[-len(rows.tokens) :]
-            if images := rows.images and rows.images.embedded:
-                places = [
-                    place._replace(rope_positions=images.rope_positions(place.position)) for place in places
-                ]
-                self._replace_tokens(images, length, len(places))
-            self.places += places
-        if layout == "peek":
-            self.slots = np.zeros(len(self.tokens), np.int64)  # nothing is stored
+            if layout == "block":
+                for slot in range(start, end := start + len(rows.tokens)):
+                    self._places += number, slot, slot, length, end, 0, 0
+            else:
+                self._add_tree(number, length, sequence.parents, start)
+            if rows.images:
+                sequence.image_tokens = rows.images.length
+                if rows.images.embedded:
+                    self._add_images(rows.images.embedded, length, first)
+        self.places = np.frombuffer(array("i", self._places), np.int32).reshape(-1, COLUMNS)
+        self.branches = np.frombuffer(array("i", self._branches), np.int32)
 
-    def _replace_tokens(self, images: EmbeddedImages, start: int, count: int) -> None:
-        """Among the newest `count` rows. A pass with an image's tokens is a prefill, so they form a chain."""
-        first, end = np.searchsorted(images.places, [start, start + count])
+    def _add_tree(self, number: int, length: int, parents: Sequence[int], start: int) -> None:
+        """Adds the rows from slot `start` on. Earlier passes have added the pending rows before it."""
+        places, branches = self._places, self._branches
+        seen: list[tuple[int, tuple[int, ...]]] = [
+            (length, ())
+        ]  # by the last committed token, then by each row
+        for slot, parent in enumerate(parents, length):
+            prefix, branch = seen[parent + 1]
+            if prefix == slot:
+                prefix += 1
+            else:
+                branch += (slot,)
+            seen.append((prefix, branch))
+            if slot >= start:
+                position = prefix + len(branch) - 1
+                places += number, position, slot, position, prefix, len(branches), len(branch)
+                branches += branch
+
+    def _add_images(self, images: EmbeddedImages, start: int, first_row: int) -> None:
+        """A pass with an image's tokens is a prefill, so its rows form a chain from position `start`."""
+        if images.positions is not None:
+            positions = enumerate(self._places[first_row * COLUMNS + POSITION :: COLUMNS], first_row)
+            self.rope_positions += [(row, images.rope_positions(position)) for row, position in positions]
+        first, end = np.searchsorted(images.places, [start, start + len(self.tokens) - first_row])
         if first < end:
-            rows = images.places[first:end] - start + len(self.tokens) - count
+            rows = images.places[first:end] - start + first_row
             self.embedded.append((rows, images.embeddings()[first:end]))
             for row in rows:
                 self.tokens[row] = images.stand_in
@@ -77,18 +104,3 @@ class Batch:
         return np.concatenate(
             [slots_of(rows.sequence, at) for rows, at in zip(self.parts, starts, strict=True)]
         )
-
-
-def _tree(number: int, sequence: PagedSequence) -> list[Place]:
-    last = sequence.length - 1
-    places = [Place(number, sequence.length, (), last, last, last)]
-    for slot, parent in enumerate(sequence.parents, sequence.length):
-        _, prefix, branch, position = places[parent + 1][:4]
-        prefix, branch = (slot + 1, ()) if prefix == slot else (prefix, (*branch, slot))
-        places.append(Place(number, prefix, branch, position + 1, slot, position + 1))
-    return places
-
-
-def _block(number: int, sequence: PagedSequence) -> list[Place]:
-    start, end = sequence.length, sequence.length + len(sequence.pending)
-    return [Place(number, end, (), slot, slot, start) for slot in range(start, end)]

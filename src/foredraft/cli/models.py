@@ -37,9 +37,10 @@ def models(as_json: Annotated[bool, typer.Option("--json", help="Print the list 
 
 def _describe(model: "LocalModel") -> dict[str, Any] | None:
     """None for what is no language model or draft head, since other programs share the hub's cache."""
+    from foredraft.backends.backend import BackendOptions
+    from foredraft.backends.choice import Job, choose_backend
     from foredraft.checkpoints.checkpoint import Description, head_kind
     from foredraft.checkpoints.draft import suggest_draft
-    from foredraft.loading import LoadOptions, why_torch
     from foredraft.models.registry import has_family
 
     row = {"name": model.name, "bytes": model.size, "format": "unusable"}
@@ -52,7 +53,7 @@ def _describe(model: "LocalModel") -> dict[str, Any] | None:
         generates = any(name in str(config.get("architectures")) for name in _GENERATORS)
         if not has_family(config) and (not generates or config.get("is_encoder_decoder")):
             return None
-        backend = "torch" if why_torch(described, None, LoadOptions(device="cpu")) else "native"
+        backend = choose_backend(Job(described, BackendOptions(device="cpu"))).name
         found = {"format": _format_of(described), "backend": backend, "draft": suggest_draft(described)}
         return row | found | {"kind": "model"}
     except InputError as error:

@@ -8,7 +8,7 @@ from foredraft.decoding.drafter import Drafter
 from foredraft.decoding.node import Node
 from foredraft.decoding.planning.costs import PassCosts
 from foredraft.decoding.planning.planner import Planner
-from foredraft.decoding.protocols import HotTarget, Rows, Scores, Target
+from foredraft.decoding.protocols import Rows, Scores, Target
 from foredraft.decoding.request import Request, failing
 from foredraft.decoding.scheduler import Scheduler
 from foredraft.decoding.tally import tally_round
@@ -78,18 +78,14 @@ class Core:
             batch.append(Rows.chain(sequences[request], tokens, wanted, request.images_after(cached)))
         context = sum(rows.sequence.length for rows in batch)
         drafted = clock()
-        hot = sum(tree.request.speculation.acceptance == "hot" and len(tree.rows) > 1 for tree in trees)
-        if hot and isinstance(self._target, HotTarget):
-            scores, hot_scores = self._target.extend_hot(batch, lazily=hot == len(batch))
-        else:
-            scores = hot_scores = self._target.extend(batch)
+        scores = self._target.extend(batch)
         if trees:
-            await_scores(trees, hot_scores)  # so that the pass is timed and not the call
+            await_scores(trees, scores)  # so that the pass is timed and not the call
         scored = clock()
 
         row, paths = 0, []
         for tree in trees:
-            if path := self._verify(tree, scores, hot_scores, row):
+            if path := self._verify(tree, scores, row):
                 paths.append((tree, path))
             row += len(tree.rows)
         walked = clock()
@@ -111,9 +107,9 @@ class Core:
         for request in (*decoding, *prefills):
             self._publish(request)
 
-    def _verify(self, tree: Tree, scores: Scores, hot_scores: Scores, first_row: int) -> list[Node]:
+    def _verify(self, tree: Tree, scores: Scores, first_row: int) -> list[Node]:
         with failing(tree.request):
-            path = walk(tree, scores, hot_scores, first_row)
+            path = walk(tree, scores, first_row)
             self._target.keep(tree.request.sequence, [node.row for node in path if node.row is not None])
             self.planner.commit(tree, path)
             return path

@@ -64,6 +64,7 @@ class Rows(Generic[Handle]):
     states: Sequence[Any] = ()  # for a head, one with each token
     certain: bool = False  # whether all of them will be kept
     images: Images | None = None  # in the sequence's first pass or, if they are embedded, in each
+    hot: bool = False  # whether its drafts are judged by `acceptance="hot"`
 
     @classmethod
     def chain(
@@ -81,6 +82,13 @@ class Scores(Protocol):
 
     def logits(self, row: int) -> NDArray[np.float32]:
         """An array that the caller may change."""
+
+
+class HotScores:
+    """What a `HotTarget` gives for a pass with `hot` rows: the usual scores, and those of its hot tokens."""
+
+    def __init__(self, whole: Scores, hot: Scores) -> None:
+        self.top, self.logits, self.hot = whole.top, whole.logits, hot
 
 
 class Scorer(Protocol[Handle]):
@@ -130,9 +138,6 @@ class HotTarget(Protocol):
     """What a target adds to offer `acceptance="hot"`."""
 
     hot_vocabulary: NDArray[np.int64] | None  # its head's tokens and the end-of-sequence tokens
-
-    def extend_hot(self, batch: Sequence[Rows[Any]], lazily: bool) -> tuple[Scores, Scores]:
-        """`extend`'s scores, and those over `hot_vocabulary`. `lazily`: few of the first will be read."""
 
 
 class Head(Model[Handle], Protocol[Handle]):

@@ -47,4 +47,5 @@ class Tree:
     def to_rows(self, sequence: Handle) -> Rows[Handle]:
         parents = [-1, *(node.parent.row or 0 for node in self.rows if node.parent)]
         tokens, images = [node.token for node in self.rows], self.request.images_after(sequence.length)
-        return Rows(sequence, tokens, parents, range(len(tokens)), images=images)
+        hot = self.request.speculation.acceptance == "hot" and len(tokens) > 1
+        return Rows(sequence, tokens, parents, range(len(tokens)), images=images, hot=hot)

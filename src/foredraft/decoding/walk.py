@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from foredraft.decoding.node import Node
-from foredraft.decoding.protocols import Scores
+from foredraft.decoding.protocols import HotScores, Scores
 from foredraft.decoding.sampler import Ids, Reals, SamplingScores
 from foredraft.decoding.tree import Tree
 
@@ -19,10 +19,10 @@ def await_scores(trees: Sequence[Tree], scores: Scores) -> None:
         ]
         if scores.draw(draws):
             return
-    scores.top([0], 1)
+    (scores.hot if isinstance(scores, HotScores) else scores).top([0], 1)
 
 
-def walk(tree: Tree, scores: Scores, hot_scores: Scores, first_row: int) -> list[Node]:
+def walk(tree: Tree, scores: Scores, first_row: int) -> list[Node]:
     """Commits a token at each node from the root down, and returns the nodes visited.
 
     Under exact acceptance each token is the sampler's own choice from the row that plain decoding
@@ -35,8 +35,8 @@ def walk(tree: Tree, scores: Scores, hot_scores: Scores, first_row: int) -> list
         path.append(node)
         drafts = node.verified_children()
         last = False
-        if drafts and request.speculation.acceptance == "hot":
-            token = request.sampler.choose_among(hot_scores, row)
+        if drafts and request.speculation.acceptance == "hot" and isinstance(scores, HotScores):
+            token = request.sampler.choose_among(scores.hot, row)
             if last := all(draft.token != token for draft in drafts):
                 token = request.sampler.choose(scores, row)
         elif drafts and request.speculation.acceptance == "rejection":

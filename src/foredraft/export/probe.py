@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.backends.native.head import NativeHead
+from foredraft.backends.native.device import NativeDevice
 from foredraft.backends.native.processor import open_processor
+from foredraft.backends.runners.head import HeadRunner
 from foredraft.decoding.protocols import Rows
 from foredraft.errors import InputError
 from foredraft.models.heads.eagle3_checkpoint import Eagle3Checkpoint
@@ -40,7 +41,7 @@ class Probe:
         return error
 
     def run_head(self, head: Eagle3Checkpoint) -> Floats:
-        model = NativeHead(open_processor(None), head, "bf16", len(self._tokens))
+        model = HeadRunner(NativeDevice(open_processor(None)), head, "bf16", len(self._tokens))
         sequence, states, rows = model.open([]), model.fuse(self._captured), []
         model.reserve(sequence, len(self._tokens))
         while (start := sequence.length) < len(self._tokens):

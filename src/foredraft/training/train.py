@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from foredraft.backends.native.target import NativeTarget
+from foredraft.backends.runners.target import TargetRunner
 from foredraft.backends.torch.ops import best_device
 from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.errors import InputError
@@ -92,7 +92,7 @@ def _digest(records: Sequence[PromptRecord]) -> str | None:
     return digest.hexdigest()[:16] if records else None
 
 
-def _new_start(design: Design, target: NativeTarget, corpus: Corpus) -> dict[str, torch.Tensor]:
+def _new_start(design: Design, target: TargetRunner, corpus: Corpus) -> dict[str, torch.Tensor]:
     if corpus.rows < 2:
         raise InputError("the texts are too short to train on; give longer ones")
     vocabulary = choose_vocabulary(corpus.token_counts(target.vocab_size))

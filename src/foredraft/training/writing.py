@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from itertools import accumulate
 
-from foredraft.backends.native.target import NativeTarget
+from foredraft.backends.runners.target import TargetRunner
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.engine import Engine
 from foredraft.loading import LoadOptions, assemble
@@ -17,19 +17,19 @@ from foredraft.training.shards import make_shard, read_array
 
 def load_target(
     checkpoint: Checkpoint, captures: Sequence[int], weights: str, threads: int | None, display: Display
-) -> tuple[Engine, NativeTarget]:
+) -> tuple[Engine, TargetRunner]:
     """Loads the model so that its cache keeps a head's input states, and the final state to learn."""
     # q8 is the default, so a quantized model is not warned that it does not apply.
     form = None if weights == "q8" and checkpoint.quantization else weights
     options = LoadOptions("native", form, threads=threads, progress=display.say)
     last = read_config(checkpoint.config, checkpoint.name).layers
     parts = assemble(checkpoint.name, None, options, (*captures, last))
-    assert isinstance(parts.target, NativeTarget)
+    assert isinstance(parts.target, TargetRunner)
     return Engine(parts), parts.target
 
 
 def write_corpus(
-    target: NativeTarget,
+    target: TargetRunner,
     source: ConversationSource,
     run: RunFolder,
     seconds: float,

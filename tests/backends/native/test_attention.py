@@ -35,7 +35,7 @@ def run(cache, batch, record, *arrays, threads=1):
     out = record(*inputs)
     for value, array in zip(inputs, arrays, strict=True):
         value.buffer[: len(array)] = array
-    cache.run(recording, batch)
+    recording.run(batch)
     return out.buffer[: len(batch.tokens)].copy() if out else None
 
 

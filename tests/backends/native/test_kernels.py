@@ -4,10 +4,10 @@ import gguf
 import numpy as np
 import pytest
 
-from foredraft.backends.native.ops import NativeOps
+from foredraft.backends.device import compile_rowwise
+from foredraft.backends.native.device import NativeDevice
 from foredraft.backends.native.packing import AS_STORED
 from foredraft.backends.native.processor import open_processor
-from foredraft.backends.native.scores import Stage
 from foredraft.checkpoints.tensor import BLOCK_TYPES, LoadedTensor
 from foredraft.errors import InputError
 
@@ -27,8 +27,8 @@ def random_blocks(dtype, outputs, inputs=512):
 
 
 def layer(tensors, weights=AS_STORED, threads=1):
-    processor = open_processor(threads)
-    return Stage(processor, tensors[0].shape[1], NativeOps(processor, weights).linear(tensors))
+    device = NativeDevice(open_processor(threads))
+    return compile_rowwise(device, device.ops(weights).linear(tensors), tensors[0].shape[1])
 
 
 @pytest.mark.parametrize("dtype", BLOCK_TYPES)

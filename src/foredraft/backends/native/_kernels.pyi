@@ -118,7 +118,9 @@ class Program:
     def run_sequences(
         self,
         page_tables: Sequence[Sequence[int]],
-        places: Sequence[tuple[int, int, Sequence[int], int, int, int, Sequence[int]]],
-        only_to_cache: bool = False,
+        places: NDArray[np.int32],
+        branches: NDArray[np.int32],
+        rope_positions: Sequence[tuple[int, Sequence[int]]],
+        only_to_cache: bool,
         /,
     ) -> None: ...

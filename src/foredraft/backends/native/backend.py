@@ -1,124 +1,79 @@
-"""The native back end, as the loader sees it."""
+"""The native back end: our own kernels, on the CPU."""
 
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import astuple
 
+from foredraft.backends.backend import BackendOptions, ExactBackend
 from foredraft.backends.hardware import memory_limit
 from foredraft.backends.native import _kernels
-from foredraft.backends.native.assistant import NativeAssistant
-from foredraft.backends.native.dflash import NativeDFlash
-from foredraft.backends.native.head import NativeHead
+from foredraft.backends.native.device import NativeDevice
 from foredraft.backends.native.identity import describe_files, identity_of
-from foredraft.backends.native.images import NativeImageReader
-from foredraft.backends.native.kv_cache import bytes_per_token, check_cache_format
-from foredraft.backends.native.packing import AS_STORED, check_weight_format, matrix_bytes
+from foredraft.backends.native.kv_cache import KVCache, bytes_per_token, check_cache_format
+from foredraft.backends.native.ops import NativeOps
+from foredraft.backends.native.packing import check_weight_format, matrix_bytes
 from foredraft.backends.native.processor import open_processor
-from foredraft.backends.native.recurrent import RecurrentTarget, state_budget
-from foredraft.backends.native.target import NativeTarget
+from foredraft.backends.runners.recurrent import RecurrentTarget, StateBudget, state_budget
+from foredraft.backends.runners.target import TargetRunner
+from foredraft.cache.disk import DiskPrefixes
 from foredraft.cache.store import Store
 from foredraft.checkpoints.checkpoint import Checkpoint
-from foredraft.checkpoints.tensor import DENSE_TYPES, Quantization, Tensor
 from foredraft.checkpoints.weights import Weights
-from foredraft.models.family import EmbeddingAndHead
-from foredraft.models.heads.assistant import AssistantCheckpoint
-from foredraft.models.heads.dflash import DFlashCheckpoint
-from foredraft.models.multimodal import has_causal_images, text_weights
-from foredraft.models.registry import read_config
+from foredraft.errors import InputError
+from foredraft.models.family import ModelConfig
 
 
-class NativeBackend:
-    name, device = "native", "cpu"
+class NativeBackend(ExactBackend):
+    name, device_name = "native", "cpu"
+    default_formats = "q8", "q6"  # SmolLM2-135M drafts a fifth faster at q6, and as well, unlike at q4
 
-    def __init__(
-        self,
-        weights: str | None,
-        draft_weights: str | None,
-        threads: int,
-        progress: Callable[[str], None],
-        kv_cache: str = "f16",
-        store: Store | None = None,
-    ) -> None:
-        self._store = store
-        check_weight_format("weights", weights)
-        check_weight_format("draft_weights", draft_weights)
-        self._formats, self._kv_cache = (weights, draft_weights), check_cache_format(kv_cache)
-        self._processor, self._progress = open_processor(threads), progress
-        self.isa = self._processor.isa
+    def __init__(self, options: BackendOptions, store: Store | None = None) -> None:
+        super().__init__(options)
+        if options.device not in (None, "cpu"):
+            raise InputError(
+                f'the native back end runs on the CPU; for {options.device!r} use backend "torch"'
+            )
+        check_weight_format("weights", options.weights)
+        check_weight_format("draft_weights", options.draft_weights)
+        check_cache_format(options.kv_cache)
+        processor = options.processor or open_processor(self.threads)
+        self.device, self.isa, self._store = NativeDevice(processor), processor.isa, store
 
     def memory(self) -> int:
         return memory_limit()
 
-    def describe(self, checkpoint: Checkpoint, drafts: bool = False) -> "_Loadable":
-        form = self._formats[drafts]
-        if drafts and not checkpoint.description.is_converted:
-            form = form or "q6"  # on SmolLM2-135M: a fifth faster than q8, and as often right, unlike q4
-        return _Loadable(checkpoint, self._processor, form, self._kv_cache, self._store, self._progress)
+    def matrix_bytes(self, outputs: int, inputs: int, sensitive: bool, weight_format: str) -> int:
+        return matrix_bytes(outputs, inputs, sensitive, weight_format)
 
-    def load_head(self, checkpoint: Any, cache_tokens: int) -> NativeHead | NativeDFlash:
-        kind = NativeDFlash if isinstance(checkpoint, DFlashCheckpoint) else NativeHead
-        return kind(self._processor, checkpoint, self._formats[1] or "q8", cache_tokens)
+    def other_bytes(self, config: ModelConfig) -> int:
+        return self._state_budget(config).bytes if config.shapes.deltas else 0
 
-    def load_assistant(self, checkpoint: AssistantCheckpoint, target: NativeTarget) -> NativeAssistant:
-        return NativeAssistant(self._processor, checkpoint, self._formats[1] or "q8", target)
+    def bytes_per_token(self, config: ModelConfig, captures: int) -> int:
+        return bytes_per_token(config, captures)
 
-
-def _float_format(tensor: Tensor) -> Quantization:
-    return Quantization(tensor.dtype.lower(), 8 * DENSE_TYPES[tensor.dtype].itemsize)
-
-
-class _Loadable:
-    def __init__(
+    def load_model(
         self,
         checkpoint: Checkpoint,
-        processor: _kernels.Processor,
-        form: str | None,
-        kv_cache: str,
-        store: Store | None,
-        progress: Callable[[str], None],
-    ) -> None:
-        self._checkpoint, self._processor, self._progress = checkpoint, processor, progress
-        self._store = store
-        self._config = config = replace(read_config(checkpoint.config, checkpoint.name), kv_cache=kv_cache)
-        self.vocab_size, self.hidden_size, self.layers = config.vocab_size, config.hidden_size, config.layers
-        self.context_length = config.context_length
-        stored, gguf = checkpoint.quantization, checkpoint.description.source.gguf
-        if stored and form:
-            warnings.warn(f"{checkpoint.name} is already quantized, so {form} is not applied", stacklevel=2)
-        self._form = AS_STORED if gguf and (stored or not form) else "q8" if stored else form or "q8"
-        matrices = config.matrices()
-        if stored or self._form == AS_STORED:
-            self.weight_format, bits = stored or _float_format(self.ends().output)
-            self.weight_bytes = int(sum(outputs * inputs for outputs, inputs, _ in matrices) * bits / 8)
-        else:
-            self.weight_format = self._form
-            self.weight_bytes = sum(matrix_bytes(*matrix, self._form) for matrix in matrices)
-        self.weight_bytes += state_budget(config).bytes  # like weights, they do not grow with the tokens
-
-    def ends(self) -> EmbeddingAndHead:
-        return self._config.tables(self._weights)
-
-    def bytes_per_token(self, captures: Sequence[int]) -> int:
-        return bytes_per_token(self._config, len(captures))
-
-    def load(self, cache_tokens: int, captures: Sequence[int]) -> NativeTarget:
-        weights = self._weights
-        self._progress(f"Loading {self._checkpoint.name}")
+        config: ModelConfig,
+        weights: Weights,
+        weight_format: str,
+        cache_tokens: int,
+        captures: Sequence[int],
+    ) -> TargetRunner:
         files = describe_files(tensor.path for tensor in weights.tensors.values()) if self._store else []
-        kind = RecurrentTarget if self._config.shapes.deltas else NativeTarget
-        target = kind(self._processor, self._config, weights, self._form, cache_tokens, captures)
+        arguments = self.device, config, weights, weight_format, cache_tokens, captures
+        if config.shapes.deltas:
+            target: TargetRunner = RecurrentTarget(self._state_budget(config), *arguments)
+        else:
+            target = TargetRunner(*arguments)
+        assert isinstance(target.cache, KVCache) and isinstance(target.ops, NativeOps)
+        target.weight_bytes = target.ops.packer.arena.used
         if self._store:
-            settings = self._checkpoint.config, self._config.kv_cache, self._form, tuple(captures)
-            target.persist(self._store, identity_of(target, files, self._processor.isa, *settings))
+            settings = checkpoint.config, config.kv_cache, weight_format, tuple(captures)
+            identity = identity_of(target, files, self.isa, *settings)
+            target.disk = DiskPrefixes(self._store, identity, target.page_table, target.cache.page_bytes)
         return target
 
-    def image_reader(self) -> NativeImageReader | None:
-        if not has_causal_images(self._checkpoint.config):
-            return None
-        return NativeImageReader(self._checkpoint.description, self._processor.threads)
-
-    @cached_property
-    def _weights(self) -> Weights:
-        return text_weights(self._checkpoint.open_weights())
+    def _state_budget(self, config: ModelConfig) -> StateBudget:
+        layers = config.shapes.deltas
+        state, record = _kernels.GatedDelta(*astuple(layers[0])).layer_floats()
+        return state_budget(len(layers) * state, len(layers) * record, self.memory())

@@ -1,8 +1,4 @@
-"""The memory of the KV cache, and attention over it.
-
-A slot also keeps the hidden states that a draft head reads. They are then at hand for every cached
-token, whoever cached it, so a head can sit out any number of rounds and catch up in one pass.
-"""
+"""The memory of the KV cache on the CPU, and attention over it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,17 +11,16 @@ from numpy.typing import NDArray
 from foredraft.backends.batch import Batch
 from foredraft.backends.native import _kernels
 from foredraft.backends.native.memory import discard, reserve
-from foredraft.backends.native.ops import Floats, Recording, Traced
+from foredraft.backends.native.ops import Floats, Traced
 from foredraft.cache.paged import PAGE_SLOTS
 from foredraft.checkpoints.weights import Tensor
 from foredraft.errors import InputError
 from foredraft.models.family import AttentionSpec, ModelConfig
 
 
-def check_cache_format(name: str) -> str:
+def check_cache_format(name: str) -> None:
     if name not in (names := [form.name for form in _kernels.CacheFormat]):
         raise InputError(f"kv_cache must be one of {', '.join(names)}, not {name!r}")
-    return name
 
 
 def bytes_per_token(config: ModelConfig, captures: int = 0) -> int:
@@ -90,12 +85,10 @@ class KVCache:
         return out
 
     def store(self, layer: int, keys: Traced, values: Traced) -> None:
-        """Records that the rows' keys and values are stored, without attending."""
         keys.recording.program.add_attention(*self._step(layer), None, None, keys.buffer, values.buffer, None)
 
-    def run(self, recording: Recording, batch: Batch, only_to_cache: bool = False) -> None:
-        """Replays a recording that attends to this cache."""
-        recording.program.run_sequences(batch.page_tables, batch.places, only_to_cache)
+    def lend(self, config: ModelConfig) -> "KVCache":
+        return KVCache(config, 1, 0, self)
 
     def _step(self, layer: int) -> tuple[_kernels.CachedAttention, int, int, bool]:
         spec = self._specs[layer]
@@ -119,11 +112,10 @@ class KVCache:
         for array in self._windowed:
             discard(array[page])
 
-    def store_states(self, slots: NDArray[np.int64], captured: Sequence[Floats]) -> None:
-        self._states[slots] = np.stack(captured, axis=1)
+    def store_states(self, batch: Batch, captured: Sequence[Floats]) -> None:
+        self._states[batch.slots] = np.stack(captured, axis=1)
 
     def states(self, slots: NDArray[np.int64]) -> Floats:
-        """[slot, captures * hidden size]"""
         return np.asarray(self._states[slots].reshape(len(slots), -1), np.float32)
 
     def move_slots(self, sources: NDArray[np.int64], destinations: NDArray[np.int64]) -> None:

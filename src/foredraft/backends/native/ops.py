@@ -13,6 +13,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.backends.batch import Batch
 from foredraft.backends.native import _kernels
 from foredraft.backends.native.memory import reserve
 from foredraft.backends.native.packing import Packer, not_finite
@@ -30,6 +31,20 @@ class Recording:
         self._max_rows = max_rows
         self._spare: defaultdict[int, list[Floats]] = defaultdict(list)
         self.lookups: list[tuple[Table, Floats]] = []  # to fill with the tokens' rows before a pass
+        self.delta_rule: _kernels.GatedDelta | None = None
+
+    def run(self, batch: Batch) -> None:
+        for table, buffer in self.lookups:
+            buffer[: len(batch.tokens)] = table[batch.tokens]
+        if self.delta_rule:
+            self.delta_rule.plan(batch.delta_steps)
+        try:
+            self.program.run_sequences(
+                batch.page_tables, batch.places, batch.branches, batch.rope_positions, batch.only_to_cache
+            )
+        finally:
+            if self.delta_rule:
+                self.delta_rule.plan([])  # it would keep the states alive
 
     def new_lookup(self, table: Tensor) -> "Traced":
         buffer = self._allocate(table.shape[1])  # no earlier step may write to it
@@ -63,7 +78,7 @@ class Traced:
 class NativeOps:
     def __init__(self, processor: _kernels.Processor, weight_format: str) -> None:
         self.packer = Packer(processor, weight_format)
-        self.delta_rule: _kernels.GatedDelta | None = None
+        self._delta_rule: _kernels.GatedDelta | None = None
 
     def linear(
         self, weights: Sequence[Tensor], biases: Sequence[Tensor] = (), *, sensitive: bool = False
@@ -158,12 +173,13 @@ class NativeOps:
     def gated_delta(
         self, spec: DeltaSpec, convolution: Tensor, a_log: Tensor, dt_bias: Tensor
     ) -> Callable[[Traced], Traced]:
-        rule = self.delta_rule = self.delta_rule or _kernels.GatedDelta(*astuple(spec))
+        rule = self._delta_rule = self._delta_rule or _kernels.GatedDelta(*astuple(spec))
         rates = (-np.exp(_vector(a_log))).tolist()
         layer = rule.add_layer(_numbers(convolution), rates, _numbers(dt_bias))
 
         def apply(x: Traced) -> Traced:
             out = x.recording.new_value(spec.value_heads * spec.value_dim)
+            x.recording.delta_rule = rule
             x.recording.program.add_gated_delta(rule, layer, x.buffer, out.buffer)
             return out
 

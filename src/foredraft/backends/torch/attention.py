@@ -15,13 +15,13 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from foredraft.backends.batch import Batch
+from foredraft.backends.batch import ANCHOR, BRANCH, DEPTH, POSITION, PREFIX, Batch
 from foredraft.backends.torch.kv_cache import KVCache
 from foredraft.backends.torch.ops import rotate
 from foredraft.cache.paged import slots_of
 from foredraft.cache.pages import PagedSequence
 from foredraft.decoding.protocols import Rows
-from foredraft.models.family import AttentionSpec
+from foredraft.models.family import AttentionSpec, ModelConfig
 
 Numbers = NDArray[np.int64]
 
@@ -39,31 +39,29 @@ class Style:
     scale: float | None = None
     soft_cap: float | None = None
     sinks: torch.Tensor | None = None  # for each head, a logit that attends to nothing
-    block: bool = False  # the pending rows are a block: windows are measured from its start
-    both_ways: bool = False  # and its rows all see each other
+    causal: bool = True  # if not, the rows of a block see each other both ways
 
 
 class _Part:
     """One sequence's share of the pass."""
 
     def __init__(self, rows: Rows[PagedSequence], batch: Batch, first_row: int) -> None:
-        self.length, self.shift, self.slots = (
-            rows.sequence.length,
-            rows.sequence.shift,
-            slots_of(rows.sequence),
-        )
+        sequence = rows.sequence
+        self.length, self.shift, self.slots = sequence.length, sequence.shift, slots_of(sequence)
         self.rows = np.arange(first_row, first_row + len(rows.tokens))
-        self._places = batch.places[first_row : first_row + len(rows.tokens)]
-        self.positions: Numbers = np.array([place.position for place in self._places])
+        self._places, self._branches = batch.places[self.rows].astype(np.int64), batch.branches
+        self.positions: Numbers = self._places[:, POSITION]
 
     def view(self, style: Style) -> tuple[Numbers, NDArray[np.bool_]]:
         """The slots that any row sees, and which each one sees."""
-        newest = np.minimum(self.positions, self.length) if style.block else self.positions
-        firsts = np.maximum(newest + 1 - style.window, 0) if style.window else np.zeros_like(newest)
+        anchors = self._places[:, ANCHOR]
+        firsts = np.maximum(anchors + 1 - style.window, 0) if style.window else np.zeros_like(anchors)
         visible = np.zeros((len(self.rows), len(self.slots)), np.bool_)
-        for seen, place, first in zip(visible, self._places, firsts, strict=True):
-            seen[first : None if style.both_ways else place.prefix] = True
-            seen[list(place.branch[max(first - place.prefix, 0) :])] = True
+        for seen, place, first in zip(visible, self._places.tolist(), firsts, strict=True):
+            prefix = min(place[PREFIX], place[POSITION] + 1) if style.causal else place[PREFIX]
+            branch = self._branches[place[BRANCH] : place[BRANCH] + place[DEPTH]]
+            seen[first:prefix] = True
+            seen[branch[max(first - prefix, 0) :]] = True
         start = min(int(firsts.min()), self.length)
         return self.slots[start:], visible[:, start:]
 
@@ -77,8 +75,7 @@ class _Group:
 
 class Pass:
     def __init__(self, kv_cache: KVCache, batch: Batch, specs: Sequence[AttentionSpec] = ()) -> None:
-        self.batch, self._cache, self._specs = batch.parts, kv_cache, specs
-        self.new_slots = kv_cache.index(batch.slots)
+        self.batch, self._cache, self._specs = batch, kv_cache, specs
         starts = np.cumsum([0, *(len(rows.tokens) for rows in batch.parts)])
         self._parts = [_Part(rows, batch, start) for rows, start in zip(batch.parts, starts, strict=False)]
         self._long = _in_place_slots(kv_cache)
@@ -91,15 +88,29 @@ class Pass:
         self._stored: dict[torch.Tensor, int] = {}
 
     @cached_property
+    def _new_slots(self) -> torch.Tensor:
+        return self._cache.index(self.batch.slots)
+
+    @cached_property
     def positions(self) -> torch.Tensor:
         return self._cache.index(np.concatenate([part.positions + part.shift for part in self._parts]))
 
     def __call__(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor | None,
+        values: torch.Tensor | None,
+        sinks: object = None,
     ) -> torch.Tensor:
-        """As the `Attention` of a decoder that is written against `Ops`."""
-        spec, heads = self._specs[layer], self.split_heads(layer, queries, keys, values)
-        return self.attend(layer, *heads, Style(spec.window, spec.scale)).flatten(1)
+        """As the attention of a head that is written against `Ops`. None of them has sinks."""
+        spec = self._specs[layer]
+        style = Style(spec.window, spec.scale, causal=spec.causal)
+        if keys is not None and values is not None:
+            return self.attend(layer, *self.split_heads(layer, queries, keys, values), style).flatten(1)
+        assert spec.source is not None
+        rotated, stored = self.split_heads(layer, *[queries] * 3)[0], self._cache.arrays[spec.source, "keys"]
+        return self.recall(spec.source, rotated.to(stored.dtype), style).flatten(1).to(queries.dtype)
 
     def split_heads(
         self, layer: int, *projections: torch.Tensor
@@ -113,8 +124,8 @@ class Pass:
         """Returns the layer that holds them, which is an earlier one if this layer borrows its keys."""
         if keys not in self._stored:
             self._stored[keys] = layer
-            self._cache.write((layer, "keys"), self.new_slots, keys[0].transpose(0, 1))
-            self._cache.write((layer, "values"), self.new_slots, values[0].transpose(0, 1))
+            self._cache.write((layer, "keys"), self._new_slots, keys[0].transpose(0, 1))
+            self._cache.write((layer, "values"), self._new_slots, values[0].transpose(0, 1))
         return self._stored[keys]
 
     def attend(
@@ -148,7 +159,7 @@ class Pass:
     @cached_property
     def _unpadded(self) -> torch.Tensor:
         """Where each row is among the groups' outputs."""
-        places, start = np.empty(len(self.new_slots), np.int64), 0
+        places, start = np.empty(len(self.batch.tokens), np.int64), 0
         for parts in self._alike:
             for part in parts:
                 places[part.rows] = start + np.arange(len(part.rows))
@@ -156,7 +167,7 @@ class Pass:
         return self._cache.index(places)
 
     def _groups_for(self, style: Style) -> list[_Group]:
-        key = style.window, style.both_ways
+        key = style.window, style.causal
         if key not in self._groups:
             self._groups[key] = [self._group(parts, style) for parts in self._alike]
         return self._groups[key]
@@ -184,6 +195,27 @@ class Pass:
         if len(numbers) == 1 and (np.diff(numbers[0]) == 1).all():
             return slice(int(numbers[0][0]), int(numbers[0][-1]) + 1)
         return self._cache.index(np.stack([np.resize(own, max(map(len, numbers))) for own in numbers]))
+
+
+class AttendingCache(KVCache):
+    """A cache with the attention of its current pass."""
+
+    attend: Pass
+
+    def __init__(self, pages: int, device: torch.device, specs: Sequence[AttentionSpec] = ()) -> None:
+        super().__init__(pages, device)
+        self._specs = specs
+
+    def begin(self, batch: Batch) -> None:
+        self.attend = Pass(self, batch, self._specs)
+
+    def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        self.attend.store(layer, *self.attend.split_heads(layer, keys, keys, values)[1:])
+
+    def lend(self, config: ModelConfig) -> "AttendingCache":
+        borrower = AttendingCache(self.pages, self.device, config.attention)
+        borrower.arrays = self.arrays
+        return borrower
 
 
 def _in_place_slots(cache: KVCache) -> float:

@@ -1,55 +1,50 @@
 """The torch back end, as the loader sees it."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from foredraft.backends.backend import Backend, BackendOptions
 from foredraft.backends.torch.adapt import Adapted, adapt
-from foredraft.backends.torch.assistant import TorchAssistant
-from foredraft.backends.torch.dflash import TorchDFlash
-from foredraft.backends.torch.head import TorchHead
+from foredraft.backends.torch.device import TorchDevice
 from foredraft.backends.torch.image_reader import TorchImageReader
-from foredraft.backends.torch.mtp_block import build_mtp
-from foredraft.backends.torch.ops import DeviceTensor, TorchOps
+from foredraft.backends.torch.mtp_block import TransformersMtp
+from foredraft.backends.torch.ops import DeviceTensor
 from foredraft.backends.torch.placement import Placement
 from foredraft.backends.torch.pretrained import Pretrained
 from foredraft.backends.torch.target import TorchTarget, context_length_of
 from foredraft.checkpoints.checkpoint import Checkpoint
-from foredraft.models.heads.assistant import AssistantCheckpoint
-from foredraft.models.heads.dflash import DFlashCheckpoint
 from foredraft.models.heads.mtp_checkpoint import MtpCheckpoint
 
 
-class TorchBackend:
+class TorchBackend(Backend):
     name = "torch"
 
-    def __init__(self, placement: Placement, progress: Callable[[str], None]) -> None:
-        self.placement, self.progress = placement, progress
-        self.device, self.isa, self.memory = str(placement.device), placement.isa, placement.memory
-        self._dtypes = placement.dtypes(None, 0)  # for a draft model whose target is on another back end
+    def __init__(self, options: BackendOptions) -> None:
+        super().__init__(options)
+        self.placement = Placement(options.device, options.weights, options.draft_weights, self.threads)
+        self.device_name, self.isa = str(self.placement.device), self.placement.isa
+        self._dtypes = self.placement.dtypes(None, 0)  # for a draft model whose target is on another back end
+
+    def memory(self) -> int:
+        return self.placement.memory()
 
     def describe(self, checkpoint: Checkpoint, drafts: bool = False) -> "TorchLoadable":
         model = Pretrained(checkpoint.description)
         if not drafts:
             self._dtypes = self.placement.dtypes(model.config.dtype, model.parameters)
+            self.device = TorchDevice(self.placement.device, self._dtypes[1])
         return TorchLoadable(self, model, self._dtypes[drafts], drafts)
 
-    def load_head(self, checkpoint: Any, cache_tokens: int) -> TorchHead | TorchDFlash:
-        ops = TorchOps(self.placement.device, self._dtypes[1])
-        if isinstance(checkpoint, DFlashCheckpoint):
-            return TorchDFlash(checkpoint, ops, cache_tokens)
-        ours = not isinstance(checkpoint, MtpCheckpoint) or checkpoint.config.decoder
-        model, decoder = (
-            (checkpoint.build(ops), checkpoint.decoder) if ours else (build_mtp(checkpoint, ops), None)
-        )
-        return TorchHead(
-            model, decoder, ops.tensor(checkpoint.embedding), checkpoint.vocabulary, cache_tokens
-        )
+    def load_head(self, checkpoint: Any, cache_tokens: int) -> Any:
+        foreign = isinstance(checkpoint, MtpCheckpoint) and not checkpoint.config.decoder
+        return super().load_head(TransformersMtp(checkpoint) if foreign else checkpoint, cache_tokens)
 
-    def load_assistant(self, checkpoint: AssistantCheckpoint, target: TorchTarget) -> TorchAssistant:
-        return TorchAssistant(checkpoint, TorchOps(self.placement.device, self._dtypes[1]), target)
+    def close(self) -> None:
+        if self.placement.device.type != "cpu":
+            getattr(torch, self.placement.device.type).empty_cache()
 
 
 class _Ends(NamedTuple):
@@ -71,7 +66,7 @@ class TorchLoadable:
 
     def weights(self) -> Any:
         self.pretrained.fetch()
-        self._backend.progress(f"Loading {self.pretrained.name}")
+        self._backend.options.progress(f"Loading {self.pretrained.name}")
         return self.pretrained.load(self._dtype, self._backend.placement.device)
 
     def bytes_per_token(self, captures: Sequence[int]) -> int:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import transformers
 
-from foredraft.backends.batch import Batch
-from foredraft.backends.torch.target import Parts, TorchTarget
+from foredraft.backends.batch import Batch, Parts
+from foredraft.backends.torch.target import TorchTarget
 from foredraft.cache.pages import PagedSequence
 from foredraft.decoding.options import MAX_TREE_ROWS
 from foredraft.decoding.protocols import Rows
@@ -76,6 +76,6 @@ class BySequence(torch.nn.Module):
         self.layer = layer
 
     def forward(self, hidden_states: torch.Tensor, current_pass: Any, **_: object) -> torch.Tensor:
-        batch = current_pass.batch
+        batch = current_pass.batch.parts
         parts = zip(hidden_states.split([len(rows.tokens) for rows in batch], 1), batch, strict=True)
         return torch.cat([self.layer(own, cache=rows.sequence.state) for own, rows in parts], 1)

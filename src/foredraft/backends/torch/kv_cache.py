@@ -1,16 +1,19 @@
 """The memory of a paged cache on a PyTorch device."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from foredraft.backends.batch import Batch
 from foredraft.cache.paged import PAGE_SLOTS
 
 
 class KVCache:
     """Each array takes its shape from the first rows written to it, so any kind of layer fits."""
+
+    window = 0  # no memory is given back
 
     def __init__(self, pages: int, device: torch.device) -> None:
         self.pages, self.device = pages, device
@@ -34,6 +37,15 @@ class KVCache:
         if isinstance(slots, slice):
             return array[None, slots].transpose(1, 2)
         return array.index_select(0, slots.flatten()).view(*slots.shape, *array.shape[1:]).transpose(1, 2)
+
+    def store_states(self, batch: Batch, captured: Sequence[torch.Tensor]) -> None:
+        self.write("states", self.index(batch.slots), torch.cat(list(captured), -1))
+
+    def states(self, slots: NDArray[np.int64]) -> torch.Tensor:
+        return self.arrays["states"][self.index(slots)]
+
+    def drop_windowed(self, page: int) -> None:
+        pass
 
     def copy_page(self, source: int, destination: int) -> None:
         within = np.arange(PAGE_SLOTS)

@@ -1,6 +1,6 @@
 """An MTP head whose layer is transformers' own, where no family of ours reads its config, as for DeepSeek."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import transformers
@@ -9,12 +9,32 @@ from foredraft.backends.torch.attention import Pass
 from foredraft.backends.torch.ops import TorchOps, to_torch
 from foredraft.backends.torch.packing import IMPLEMENTATION, NO_MASK
 from foredraft.backends.torch.pretrained import load_strictly, make_config
+from foredraft.models.family import ModelConfig
 from foredraft.models.heads.mtp import Mtp
 from foredraft.models.heads.mtp_checkpoint import UNNEEDED, MtpCheckpoint
 from foredraft.models.ops import Attention
 
 
-def build_mtp(head: MtpCheckpoint, ops: TorchOps) -> Mtp[torch.Tensor]:
+class TransformersMtp:
+    """As a `HeadCheckpoint`."""
+
+    def __init__(self, head: MtpCheckpoint) -> None:
+        self._head, self.embedding, self.vocabulary = head, head.embedding, head.vocabulary
+        self.captured_width = head.captured_width
+        self.decoder = _Sizes(head.embedding.shape[0], head.captured_width, 0, (), 0, 0, False)
+
+    def build(self, ops: Any) -> Mtp[Any]:
+        return _build(self._head, ops)
+
+
+class _Sizes(ModelConfig):
+    """It declares no attention, since the cache takes its shapes from what the layer stores."""
+
+    def build(self, ops: object, weights: object) -> NoReturn:
+        raise NotImplementedError
+
+
+def _build(head: MtpCheckpoint, ops: TorchOps) -> Mtp[torch.Tensor]:
     """The layer and the final norm load as a model of one layer, so transformers converts their tensors."""
     names, weights = head.names, head.weights
     outside = (names.embedding_norm, names.state_norm, names.projection, names.final_norm)

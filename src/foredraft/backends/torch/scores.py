@@ -23,26 +23,20 @@ _MOST_SHARED = 256  # a longer list of best tokens is fetched only for the rows 
 
 
 class TorchScores:
-    def __init__(self, logits: torch.Tensor, vocabulary: Ids | None = None, vocab_size: int = 0) -> None:
-        """With a `vocabulary`, the logits are for those ids only."""
-        self.on_device, self._vocabulary, self._vocab_size = logits, vocabulary, vocab_size
+    def __init__(self, logits: torch.Tensor) -> None:
+        self.on_device = logits
         self._tops: dict[int, tuple[Ids, Floats]] = {}
 
     def top(self, rows: Sequence[int], k: int) -> tuple[Ids, Floats]:
         if k > _MOST_SHARED:
-            places, values = _top(self.on_device[list(rows)], k)
-        else:
-            if k not in self._tops:
-                self._tops[k] = _top(self.on_device, k)
-            places, values = self._tops[k][0][list(rows)], self._tops[k][1][list(rows)]
-        return places if self._vocabulary is None else self._vocabulary[places], values
+            return _top(self.on_device[list(rows)], k)
+        if k not in self._tops:
+            self._tops[k] = _top(self.on_device, k)
+        ids, values = self._tops[k]
+        return ids[list(rows)], values[list(rows)]
 
     def logits(self, row: int) -> Floats:
-        own: Floats = self.on_device[row].float().cpu().numpy().copy()
-        if self._vocabulary is None:
-            return own
-        logits = np.full(self._vocab_size, -np.inf, np.float32)
-        logits[self._vocabulary] = own
+        logits: Floats = self.on_device[row].float().cpu().numpy().copy()
         return logits
 
 

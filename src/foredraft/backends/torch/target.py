@@ -8,24 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from foredraft.backends.batch import Batch
-from foredraft.backends.torch.attention import Pass
-from foredraft.backends.torch.kv_cache import KVCache
+from foredraft.backends.batch import Batch, Parts
+from foredraft.backends.scores import SubsetScores
+from foredraft.backends.torch.attention import AttendingCache, Pass
 from foredraft.backends.torch.packing import NO_MASK, windows_of
 from foredraft.backends.torch.scores import Ids, TorchScores, target_scores
 from foredraft.cache.paged import Paged, pages_for, slots_of
 from foredraft.cache.pages import PagedSequence
-from foredraft.decoding.protocols import Rows
+from foredraft.decoding.protocols import HotScores, Scores
 from foredraft.errors import InputError
-
-Parts = Sequence[Rows[PagedSequence]]
+from foredraft.models.heads.assistant import SharedKV
 
 
 class TorchTarget(Paged):
     """For a model that has been given our attention."""
 
     def __init__(self, model: Any, cache_tokens: int, captures: Sequence[int] = ()) -> None:
-        self.cache = KVCache(pages_for(cache_tokens), model.device)
+        self.cache = AttendingCache(pages_for(cache_tokens), model.device)
         super().__init__(self.cache)
         self.model, self.config = model, model.config.get_text_config(decoder=True)
         self.vocab_size = int(self.config.vocab_size)
@@ -35,7 +34,7 @@ class TorchTarget(Paged):
         self._windows = windows_of(self.config)
 
     @torch.inference_mode()
-    def extend(self, batch: Parts) -> TorchScores:
+    def extend(self, batch: Parts) -> Scores:
         groups = self._groups(batch)
         logits = [self._run(Batch([batch[place] for place in group])) for group in groups]
         if len(groups) > 1:
@@ -45,16 +44,24 @@ class TorchTarget(Paged):
                 for place, own in zip(group, joined.split([len(batch[p].wanted) for p in group]), strict=True)
             }
             logits = [torch.cat([each[place] for place in range(len(batch))])]
-        return target_scores(logits[0])
+        if self.hot_vocabulary is None or not any(rows.hot for rows in batch):
+            return target_scores(logits[0])
+        hot = TorchScores(logits[0][:, self.cache.index(self.hot_vocabulary)])
+        return HotScores(TorchScores(logits[0]), SubsetScores(hot, self.hot_vocabulary, self.vocab_size))
 
     def captured(self, sequence: PagedSequence, start: int, stop: int) -> torch.Tensor:
-        return self.cache.arrays["states"][self.cache.index(slots_of(sequence, start, stop))]
+        return self.cache.states(slots_of(sequence, start, stop))
 
-    def extend_hot(self, batch: Parts, lazily: bool) -> tuple[TorchScores, TorchScores]:
-        assert self.hot_vocabulary is not None
-        scores = self.extend(batch)
-        logits = scores.on_device[:, self.cache.index(self.hot_vocabulary)]
-        return scores, TorchScores(logits, self.hot_vocabulary, self.vocab_size)
+    def shared_kv(self) -> dict[bool, SharedKV]:
+        if not self.scores_trees:
+            raise InputError("an assistant cannot read this model's cache; use a draft model")
+        config = self.config
+        layers = enumerate(zip(config.layer_types, config.per_layer_config, strict=True))
+        return {
+            kind == "sliding_attention": SharedKV(layer, own.num_key_value_heads, own.head_dim)
+            for layer, (kind, own) in layers
+            if config.kv_sharing_modes[layer] != "reuse"
+        }
 
     def _groups(self, batch: Parts) -> list[list[int]]:
         """The rows that can share a call of the model. Images need one of their own."""
@@ -82,8 +89,7 @@ class TorchTarget(Paged):
                 0
             ]
         if states:
-            captured = torch.cat([states[index][0] for index in self._captures], -1)
-            self.cache.write("states", self.cache.index(batch.slots), captured)
+            self.cache.store_states(batch, [states[index][0] for index in self._captures])
         return logits if len(logits) == len(wanted) else logits[wanted]  # older models score every row
 
     def _watch(self, index: int, states: dict[int, torch.Tensor]) -> Any:

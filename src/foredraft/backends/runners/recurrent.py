@@ -1,21 +1,17 @@
-"""A native target with gated-delta layers, whose sequences have a state beside their pages."""
+"""Runs a model with gated-delta layers, whose sequences have a state beside their pages."""
 
 from collections.abc import Sequence
-from dataclasses import astuple
-from functools import cached_property
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from foredraft.backends.batch import Batch
-from foredraft.backends.hardware import memory_limit
-from foredraft.backends.native import _kernels
-from foredraft.backends.native.memory import reserve
-from foredraft.backends.native.target import NativeTarget
+from foredraft.backends.device import Array
+from foredraft.backends.runners.target import TargetRunner
 from foredraft.cache.pages import PagedSequence
 from foredraft.cache.recurrent import RecurrentStates, Saved
 from foredraft.decoding.protocols import MAX_PASS_ROWS
-from foredraft.models.family import ModelConfig
 
 _MEMORY_SHARE = 1 / 16
 _LEAST_STATES, _MOST_STATES = 3, 128
@@ -31,24 +27,19 @@ class StateBudget(NamedTuple):
         return 4 * (self.states * self.state_floats + MAX_PASS_ROWS * self.record_floats)
 
 
-def state_budget(config: ModelConfig) -> StateBudget:
-    if not (layers := config.shapes.deltas):
-        return StateBudget(0, 0, 0)
-    state, record = (len(layers) * x for x in _kernels.GatedDelta(*astuple(layers[0])).layer_floats())
-    fitting = int(memory_limit() * _MEMORY_SHARE) // (4 * state)
-    return StateBudget(min(max(fitting, _LEAST_STATES), _MOST_STATES), state, record)
+def state_budget(state_floats: int, record_floats: int, memory: int) -> StateBudget:
+    fitting = int(memory * _MEMORY_SHARE) // (4 * state_floats)
+    return StateBudget(min(max(fitting, _LEAST_STATES), _MOST_STATES), state_floats, record_floats)
 
 
-class RecurrentTarget(NativeTarget):
+class RecurrentTarget(TargetRunner):
     _just_saved: Sequence[Saved] = ()  # by the last pass, and not yet offered to the disk
 
-    @cached_property
-    def states(self) -> RecurrentStates:
-        count, state, record = state_budget(self.config)
-        return RecurrentStates(
-            count,
-            lambda: reserve(4 * state, huge_pages=state > 1 << 20).view(np.float32),
-            lambda: np.empty(record, np.float32),
+    def __init__(self, budget: StateBudget, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        count, state, record = self._budget = budget
+        self.states = RecurrentStates(
+            count, partial(self.device.zeros, state), partial(self.device.zeros, record)
         )
 
     def open(self, tokens: Sequence[int], cache_salt: int = 0) -> PagedSequence:
@@ -57,7 +48,7 @@ class RecurrentTarget(NativeTarget):
         if not self.disk or not (found := self.disk.restore_state(tokens, cache_salt, sequence.length)):
             return sequence
         self.release(sequence)
-        (length, data), (_, state, record) = found, state_budget(self.config)
+        (length, data), (_, state, record) = found, self._budget
         floats = data.view(np.float32)
         due = list(floats[state:].reshape(-1, record))
         self.states.save([Saved(list(tokens[:length]), cache_salt, floats[:state], due)])
@@ -100,14 +91,9 @@ class RecurrentTarget(NativeTarget):
         self.states.saved.clear()
         super().clear_cache()
 
-    def _run_body(self, batch: Batch, only_to_cache: bool = False) -> None:
-        rule = self._ops.delta_rule
-        assert rule
-        plans, saving = self.states.plan(batch.parts)
-        rule.plan(plans)
-        try:
-            super()._run_body(batch, only_to_cache)
-        finally:
-            rule.plan([])  # it would keep the states alive
+    def _run(self, batch: Batch) -> Array:
+        batch.delta_steps, saving = self.states.plan(batch.parts)
+        states = super()._run(batch)
         self.states.save(saving)
         self._just_saved = saving
+        return states

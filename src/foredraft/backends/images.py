@@ -1,4 +1,4 @@
-"""Images for the native back end, which leaves the vision tower to transformers."""
+"""Images for our own families, which leave the vision tower to transformers."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,7 +9,7 @@ from foredraft.decoding.protocols import ImageReader, Images
 from foredraft.errors import require_extra
 
 
-class NativeImageReader:
+class EmbeddingImageReader:
     """PyTorch is imported for the first image, so text alone neither needs it nor waits for it."""
 
     def __init__(self, description: Description, threads: int) -> None:

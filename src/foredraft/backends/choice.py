@@ -1,0 +1,96 @@
+"""Chooses a back end: the one that was named, or else the first that does not refuse the model."""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+from foredraft.backends.backend import Backend, BackendOptions
+from foredraft.backends.native.backend import NativeBackend
+from foredraft.backends.native.packing import WEIGHT_FORMATS
+from foredraft.cache.store import Store
+from foredraft.checkpoints.checkpoint import Description
+from foredraft.errors import InputError, has_modules, require_extra
+from foredraft.models.multimodal import has_causal_images
+from foredraft.models.registry import has_family, unimplemented
+
+_TORCH_MODULES = ("torch", "transformers")
+
+
+class Job(NamedTuple):
+    """What a back end is asked to run."""
+
+    model: Description
+    options: BackendOptions
+    torch_only_draft: str | None = None  # the name of a drafter whose layers only transformers has
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str  # what ruled out the back end before it
+
+    def open(self, job: Job, store: Store | None = None) -> Backend:
+        if job.torch_only_draft and self.name != "torch":
+            raise InputError(
+                f'{job.torch_only_draft} does not run on the {self.name} back end; use backend "torch"'
+            )
+        return BACKENDS[self.name].open(job.options, store, self.reason)
+
+
+def choose_backend(job: Job) -> Choice:
+    if (asked := job.options.backend) != "auto":
+        return Choice(asked, f'backend "{asked}"')
+    reason = ""
+    for name, candidate in BACKENDS.items():
+        if not (refusal := candidate.refuses(job)):
+            return Choice(name, reason)
+        reason = refusal
+    raise AssertionError("the last back end refuses nothing")
+
+
+def check_backend(name: str) -> None:
+    if name not in (names := ("auto", *BACKENDS)):
+        raise InputError(f"backend must be one of {', '.join(names)}, not {name!r}")
+
+
+def _native_refuses(job: Job) -> str | None:
+    model, options = job.model, job.options
+    if not has_family(model.config):
+        return f"a model of type {model.config.get('model_type')!r}"
+    # Without PyTorch, or in a format that only the native back end has, its text model runs alone.
+    may_see = has_modules(*_TORCH_MODULES) and not (model.is_converted or options.weights in WEIGHT_FORMATS)
+    if model.config.get("vision_config") and not has_causal_images(model.config) and may_see:
+        return "a model whose images' tokens see each other"
+    if not model.source.gguf and (problem := unimplemented(model.config, model.name)):
+        return f"this model ({problem})"
+    if job.torch_only_draft:
+        return job.torch_only_draft
+    if options.device not in (None, "cpu"):
+        return f"device {options.device!r}"
+    formats = options.weights, options.draft_weights
+    return next((form for form in formats if form in ("float32", "float16", "bfloat16")), None)
+
+
+def _open_torch(options: BackendOptions, store: Store | None, reason: str) -> Backend:
+    if options.kv_cache != "f16":
+        raise InputError(
+            f"kv_cache {options.kv_cache!r} needs the native back end, and {reason} rules that out"
+        )
+    if store:
+        warnings.warn(
+            f"cache_dir keeps no prefixes, since {reason} rules out the native back end", stacklevel=2
+        )
+    require_extra("torch", reason, *_TORCH_MODULES)
+    from foredraft.backends.torch.backend import TorchBackend  # PyTorch is slow to import
+
+    return TorchBackend(options)
+
+
+class _Candidate(NamedTuple):
+    refuses: Callable[[Job], str | None]  # says what it cannot run
+    open: Callable[[BackendOptions, Store | None, str], Backend]
+
+
+BACKENDS = {
+    "native": _Candidate(_native_refuses, lambda options, store, reason: NativeBackend(options, store)),
+    "torch": _Candidate(lambda job: None, _open_torch),  # transformers' own models, as the last resort
+}

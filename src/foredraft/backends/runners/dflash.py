@@ -1,0 +1,65 @@
+"""Runs a DFlash or DSpark head. Its cache holds keys made from the target's states, and no block's."""
+
+from collections.abc import Sequence
+
+from foredraft.backends.batch import Batch, Parts
+from foredraft.backends.device import Array, Device, compile_rowwise
+from foredraft.backends.runners.runner import Runner
+from foredraft.backends.scores import SubsetScores
+from foredraft.cache.pages import PagedSequence
+from foredraft.decoding.protocols import Rows
+from foredraft.models.heads.dflash import DFlash, DFlashCheckpoint
+from foredraft.models.ops import Value
+
+State = tuple[Array, Array]  # a position's logits before any bias, and its hidden state
+
+
+class DFlashRunner(Runner):
+    def __init__(
+        self, device: Device[Value], checkpoint: DFlashCheckpoint, weight_format: str, cache_tokens: int
+    ) -> None:
+        config, model = checkpoint.config, DFlash(checkpoint, device.ops(weight_format))
+        super().__init__(device, config.decoder, cache_tokens)
+        self.vocabulary, self.vocab_size = checkpoint.vocabulary, checkpoint.embedding.shape[0]
+        self._logit_ids = max(config.decoder.vocab_size, len(self.vocabulary))
+        cache, width = self.cache, config.decoder.hidden_size
+
+        def store_context(captured: Value) -> tuple[()]:
+            for layer, (keys, values) in enumerate(model.context(captured)):
+                cache.store(layer, keys, values)
+            return ()
+
+        self._store_context = device.compile(store_context, len(config.captures) * width, cache=cache)
+        self._body = device.compile(
+            lambda x: [model.hidden(x, cache.attend)], checkpoint.embedding, cache=cache
+        )
+        self._output = compile_rowwise(device, model.logits, width)
+        if markov := model.markov:
+
+            def follow(unbiased: Value, hidden: Value, previous: Value) -> list[Value]:
+                outputs = markov.logits(unbiased, previous), markov.confidence(hidden, previous)
+                return [output for output in outputs if output is not None]
+
+            self._follow = device.compile(follow, len(self.vocabulary), width, markov.table)
+
+    def read(self, sequence: PagedSequence, tokens: Sequence[int], captured: Array) -> None:
+        self._store_context(captured, batch=Batch([Rows.chain(sequence, tokens)]))
+        self.keep(sequence, range(len(tokens)))
+
+    def extend(self, batch: Parts) -> SubsetScores:
+        described = Batch(batch, "block")
+        (hidden,) = self._body(described.tokens, batch=described)
+        self._wanted = self.device.gather(hidden, described.wanted)
+        self._logits = self._output(self._wanted)
+        return self._scores(self._logits)
+
+    def states(self) -> list[State]:
+        return list(zip(self.device.gather(self._logits), self._wanted, strict=True))
+
+    def follow(self, states: Sequence[State], tokens: Sequence[int]) -> tuple[SubsetScores, list[float]]:
+        unbiased, hidden = map(list, zip(*states, strict=True))
+        logits, *confidence = self._follow(unbiased, hidden, list(tokens))
+        return self._scores(logits), confidence[0][:, 0].tolist() if confidence else []
+
+    def _scores(self, logits: Array) -> SubsetScores:
+        return SubsetScores(self.device.scores(logits), self.vocabulary, self._logit_ids)

@@ -1,0 +1,44 @@
+"""Runs an EAGLE-3 or MTP head."""
+
+from foredraft.backends.batch import Batch, Parts
+from foredraft.backends.device import Array, Device, compile_rowwise
+from foredraft.backends.runners.runner import Runner
+from foredraft.backends.scores import SubsetScores
+from foredraft.models.heads.head import HeadCheckpoint
+from foredraft.models.ops import Value
+
+
+class HeadRunner(Runner):
+    def __init__(
+        self, device: Device[Value], checkpoint: HeadCheckpoint, weight_format: str, cache_tokens: int
+    ) -> None:
+        decoder, model = checkpoint.decoder, checkpoint.build(device.ops(weight_format))
+        super().__init__(device, decoder, cache_tokens)
+        self.vocabulary, self.vocab_size = checkpoint.vocabulary, checkpoint.embedding.shape[0]
+        self.span = sum(layer.window for layer in decoder.attention) or cache_tokens
+        self._logit_ids, self._no_state = decoder.vocab_size, device.zeros(decoder.hidden_size)
+        self._fuse = compile_rowwise(device, model.fuse, checkpoint.captured_width)
+        self._output = compile_rowwise(device, model.logits, decoder.hidden_size)
+        cache = self.cache
+
+        def body(embeddings: Value, states: Value) -> tuple[Value, Value]:
+            hidden = model.hidden(embeddings, states, cache.attend)
+            return hidden, model.next_state(hidden)
+
+        self._body = device.compile(body, checkpoint.embedding, decoder.hidden_size, cache=cache)
+
+    def fuse(self, captured: Array) -> Array:
+        return self.device.gather(self._fuse(captured))
+
+    def extend(self, batch: Parts) -> SubsetScores:
+        described = Batch(batch)
+        # A pass that is only being timed has no states.
+        states = [state for rows in batch for state in rows.states] or [self._no_state] * len(
+            described.tokens
+        )
+        hidden, self._next_states = self._body(described.tokens, states, batch=described)
+        logits = self._output(self.device.gather(hidden, described.wanted))
+        return SubsetScores(self.device.scores(logits), self.vocabulary, self._logit_ids)
+
+    def next_states(self) -> Array:
+        return self.device.gather(self._next_states)

@@ -1,0 +1,83 @@
+"""Runs a language model of one of our families: the target, or a draft model."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from foredraft.backends.batch import Batch, Parts
+from foredraft.backends.device import Array, Device, Ids, compile_rowwise
+from foredraft.backends.runners.runner import Runner
+from foredraft.backends.scores import LazyScores, SubsetScores
+from foredraft.cache.paged import slots_of
+from foredraft.cache.pages import PagedSequence
+from foredraft.checkpoints.weights import Tensor, Weights
+from foredraft.decoding.protocols import HotScores, Scores
+from foredraft.models.family import ModelConfig
+from foredraft.models.gemma4 import Gemma4Config
+from foredraft.models.heads.assistant import SharedKV
+from foredraft.models.ops import Value
+
+
+class TargetRunner(Runner):
+    hot_vocabulary: Ids | None = None
+    weight_bytes = 0  # once packed; its back end says
+
+    def __init__(
+        self,
+        device: Device[Value],
+        config: ModelConfig,
+        weights: Weights,
+        weight_format: str,
+        cache_tokens: int,
+        captures: Sequence[int] = (),
+    ) -> None:
+        super().__init__(device, config, cache_tokens, len(captures))
+        self.ops = device.ops(weight_format)
+        self._model = model = config.build(self.ops, weights)
+        self.config, self.tables, self._captures = config, model.tables, captures
+        self.vocab_size, self.context_length = config.vocab_size, min(config.context_length, cache_tokens)
+        weights.refuse_unused(harmless_suffixes=("rotary_emb.inv_freq",))
+        self._output = self._compile_output(model.tables.output)
+        cache = self.cache
+
+        def body(embeddings: Value) -> list[Value]:
+            hidden, captured = model.hidden(embeddings, cache.attend, captures)
+            return [hidden, *captured]
+
+        self._body = device.compile(body, model.tables.embedding, cache=cache)
+
+    def extend(self, batch: Parts) -> Scores:
+        device, states = self.device, self._run(Batch(batch))
+        if self.hot_vocabulary is None or not any(rows.hot for rows in batch):
+            return device.scores(self._output(states))
+        hot = SubsetScores(device.scores(self._hot_output(states)), self.hot_vocabulary, self.vocab_size)
+        if not all(rows.hot for rows in batch):
+            return HotScores(device.scores(self._output(states)), hot)
+        whole = LazyScores(lambda row: device.scores(device.gather(self._output(states[row : row + 1]))))
+        return HotScores(whole, hot)
+
+    def captured(self, sequence: PagedSequence, start: int, stop: int) -> Array:
+        return self.cache.states(slots_of(sequence, start, stop))
+
+    def shared_kv(self) -> dict[bool, SharedKV]:
+        assert isinstance(self.config, Gemma4Config)
+        layers = enumerate(zip(self.config.attention, self.config.sliding, strict=True))
+        return {
+            slides: SharedKV(i, spec.kv_heads, spec.head_dim) for i, (spec, slides) in layers if spec.stores
+        }
+
+    def _run(self, batch: Batch) -> Array:
+        """The last layer's output for the wanted rows."""
+        # What follows the last store matters only to logits and captures. In Gemma 4 E2B that is most layers.
+        batch.only_to_cache = not batch.wanted and not self._captures
+        hidden, *captured = self._body(batch.tokens, batch=batch)
+        if captured:
+            self.cache.store_states(batch, captured)
+        return self.device.gather(hidden, batch.wanted)
+
+    @cached_property
+    def _hot_output(self) -> Callable[[Array], Array]:
+        assert self.hot_vocabulary is not None
+        return self._compile_output(self.tables.output.rows(self.hot_vocabulary))
+
+    def _compile_output(self, rows: Tensor) -> Callable[[Array], Array]:
+        return compile_rowwise(self.device, self._model.output_layer(rows), self.config.hidden_size)
