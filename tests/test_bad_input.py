@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from support import edit_config, user
 
 from foredraft import Engine, InputError, Sampling, Speculation
+from foredraft.backends import batch
 from foredraft.backends.native import _kernels
 from foredraft.errors import EngineError
 
@@ -160,26 +161,30 @@ def test_a_template_cannot_leave_its_sandbox(tiny_copy):
 
 
 @pytest.mark.parametrize(
-    "sequence",
+    ("page", "rows", "changes"),
     [
-        ([[1]], [(0, 1, [], 0, 0, 0, [])]),
-        ([[0]], [(0, 33, [], 0, 0, 0, [])]),
-        ([[0]], [(0, 0, [], 0, 0, 0, [])]),
-        ([[0]], [(0, 2, [1], 0, 0, 0, [])]),
-        ([[0]], [(1, 1, [], 0, 0, 0, [])]),
-        ([[0]], [(0, 1, [], -1, 0, 0, [])]),
-        ([[0]], [(0, 1, [], 0, 32, 0, [])]),
-        ([[0]], [(0, 1, [], 0, 0, 0, [])] * 5),
+        (1, 1, {}),
+        (0, 5, {}),
+        (0, 1, {batch.PREFIX: 33}),
+        (0, 1, {batch.PREFIX: 0}),
+        (0, 1, {batch.PREFIX: 2, batch.DEPTH: 1}),
+        (0, 1, {batch.PREFIX: 1, batch.DEPTH: 2}),
+        (0, 1, {batch.PREFIX: 1, batch.DEPTH: 1, batch.BRANCH: -1}),
+        (0, 1, {batch.SEQUENCE: 1}),
+        (0, 1, {batch.POSITION: -1}),
+        (0, 1, {batch.SLOT: 32}),
     ],
 )
-def test_the_kernels_check_their_indices(sequence):
+def test_the_kernels_check_their_indices(page, rows, changes):
     program = _kernels.Program(_kernels.Processor("portable", 1))
     memory = _kernels.CacheMemory(np.zeros((1, 1, 1, 64 * 34), np.uint8), 2, _kernels.CacheFormat.f16)
     attention = _kernels.CachedAttention(memory, 1, 1.0, [1.0], 1.0)
     program.add_attention(attention, 0, 9, True, None, *np.zeros((4, 4, 2), np.float32))
-    program.run_sequences([[0]], [(0, 32, [], 31, 31, 31, [])])
+    places, branches = np.array([[0, 31, 31, 31, 32, 0, 0]], np.int32), np.ones(1, np.int32)
+    program.run_sequences([[0]], places, branches, [], False)
+    places[0, list(changes)] = list(changes.values())
     with pytest.raises(ValueError):
-        program.run_sequences(*sequence)
+        program.run_sequences([[page]], places.repeat(rows, 0), branches, [], False)
 
 
 def test_a_model_too_large_for_memory_fails_before_its_weights_are_read(tiny_copy):
