@@ -47,7 +47,7 @@ class Engine:
         self.tokenizer: Tokenizer = checkpoint.tokenizer
         self.end_tokens: Collection[int] = checkpoint.end_tokens
         self.generation_config: Mapping[str, Any] = checkpoint.generation_config
-        self.chat = ChatPrompter(self.tokenizer.render_chat)
+        self.chat = ChatPrompter(self.tokenizer.render_chat, self.tokenizer.control_tokens)
         self._prediction = PredictionDrafter(self.tokenizer.encode)
         self.drafters: list[Drafter] = [self._prediction, GrammarDrafter(), NgramDrafter()]
         for drafter in parts.drafters:
@@ -224,12 +224,12 @@ class Engine:
                 raise InputError(f"a prompt is a string, chat messages or token ids, not {kind}")
             return token_ids("the prompt", prompt, self.target.vocab_size), None
         if not prompt.images:
-            return self.tokenizer.encode(prompt.text), None
+            return self.tokenizer.encode_chat(prompt.escaped), None
         if self._image_reader is None:
             raise InputError(f"this model reads no images{_SEEING}")
         require_extra("torch", "reading images", "PIL")
         require_unicode(prompt.text)
-        return self._image_reader.read(prompt.text, open_images(prompt.images))
+        return self._image_reader.read(prompt.escaped, open_images(prompt.images))
 
 
 def _one_each(options: Any, count: int) -> Sequence[Any]:

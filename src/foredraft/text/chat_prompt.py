@@ -14,6 +14,7 @@ from typing import Any
 
 from foredraft.errors import InputError
 from foredraft.text.chat_repairs import (
+    INSTRUCTIONS,
     REPAIRS,
     Repair,
     Turn,
@@ -24,6 +25,7 @@ from foredraft.text.chat_repairs import (
     with_function,
 )
 from foredraft.text.chat_template import Message, check_messages
+from foredraft.text.control_tokens import ESCAPE, ControlTokens
 from foredraft.text.format_probe import Formats, probe_formats
 from foredraft.text.images import image_parts
 from foredraft.text.reply_formats import HERMES, ReplyFormat
@@ -41,11 +43,18 @@ _QUESTION = [{"role": "user", "content": "?"}]
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    text: str
+    escaped: str  # for `Tokenizer.encode_chat`
+    messages: Sequence[Message]  # as they were given
+    arguments: Mapping[str, Any]
     images: Sequence[Mapping[str, Any]]  # the messages' image parts
     form: ReplyFormat
     opening: Opening
     may_reason: bool  # whether the reply may open reasoning itself
+
+    @property
+    def text(self) -> str:
+        """For reading only: here a control token looks the same as its name in a user's text."""
+        return self.escaped.replace(ESCAPE, "")
 
     @property
     def continues(self) -> bool:
@@ -54,8 +63,8 @@ class ChatPrompt:
 
 
 class ChatPrompter:
-    def __init__(self, render: Render) -> None:
-        self._render = render
+    def __init__(self, render: Render, control_tokens: ControlTokens | None = None) -> None:
+        self._render, self._control_tokens = render, control_tokens or ControlTokens()
 
     @cached_property
     def formats(self) -> Formats:
@@ -64,7 +73,10 @@ class ChatPrompter:
     def prompt(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> ChatPrompt:
         """`arguments` go to the template. `tools` and `continue_final_message` are as in transformers."""
         check_messages(messages)
-        arguments, turns = dict(arguments), [_with_reasoning_keys(message) for message in messages]
+        given, arguments = arguments, dict(arguments)
+        turns = self._escaped(messages, bool(arguments.get("continue_final_message")))
+        for key in arguments.keys() & {"tools", "documents"}:
+            arguments[key] = self._control_tokens.escape(arguments[key])
         if continued := arguments.pop("continue_final_message", False):
             arguments["add_generation_prompt"] = False
             if turns[-1].get("tool_calls"):
@@ -92,7 +104,26 @@ class ChatPrompter:
                 opening = "reasoning" if opened and reasoning.open in str(turns[-1]["content"]) else "content"
         may_reason = self.formats.reasons and opening == "start"
         may_reason &= not text.rstrip().endswith((reasoning.close, reasoning.content_open or reasoning.close))
-        return ChatPrompt(text, image_parts(messages), ReplyFormat(reasoning, calls), opening, may_reason)
+        form = ReplyFormat(reasoning, calls)
+        return ChatPrompt(text, messages, given, image_parts(messages), form, opening, may_reason)
+
+    def _escaped(self, messages: Sequence[Message], continued: bool) -> list[Turn]:
+        """Only the caller's own markup stays: opening instructions, and a reply that is to be continued."""
+        tokens, turns, opening = self._control_tokens, [], True
+        # Templates look for reasoning and calls in an earlier reply's text. Harmony's markers also end turns.
+        form = ReplyFormat(self.formats.reasoning, self.formats.calls or HERMES)
+        markers = () if form.reasoning.content_open else form.control_tokens(with_calls=True)
+        for number, message in enumerate(messages, 1):
+            turn, replies = _with_reasoning_keys(message), message["role"] == "assistant"
+            opening &= turn["role"] in INSTRUCTIONS
+            if not opening and not (replies and continued and number == len(messages)):
+                keep = markers if replies else ()
+                turn = {
+                    key: tokens.escape_content(value, keep) if key == "content" else tokens.escape(value)
+                    for key, value in turn.items()
+                }
+            turns.append(turn)
+        return turns
 
     def _fit(self, turns: list[Turn], arguments: Mapping[str, Any], as_text: bool) -> str:
         if not all(_are_functions(turn.get("tool_calls") or []) for turn in turns):

@@ -17,7 +17,7 @@ Repair = Callable[[list[Turn]], list[Turn]]
 
 PREAMBLE = "preamble"  # the key of a turn's text, once it is to be set before its calls by `splice`
 _SLOT = f"{secrets.randbelow(10**15):015}"
-_INSTRUCTIONS = ("system", "developer")
+INSTRUCTIONS = ("system", "developer")
 _TOOLS = """You can call these functions:
 {functions}
 
@@ -57,7 +57,7 @@ def describe_tools(turns: list[Turn], tools: Sequence[Mapping[str, Any]]) -> lis
     """Tells of the tools in the system message, and asks for calls in Hermes' format."""
     functions = "\n".join(json.dumps(function_of(tool), ensure_ascii=False) for tool in tools)
     description = _TOOLS.format(functions=functions)
-    if turns[0]["role"] in _INSTRUCTIONS:
+    if turns[0]["role"] in INSTRUCTIONS:
         return [turns[0] | {"content": joined([turns[0]["content"], description])}, *turns[1:]]
     return [{"role": "system", "content": description}, *turns]
 
@@ -67,7 +67,7 @@ def _empty_content(turns: list[Turn]) -> list[Turn]:
 
 
 def _one_system_message(turns: list[Turn]) -> list[Turn]:
-    leading = list(takewhile(lambda turn: turn["role"] in _INSTRUCTIONS, turns))
+    leading = list(takewhile(lambda turn: turn["role"] in INSTRUCTIONS, turns))
     merged = [{"role": "system", "content": joined(turn["content"] for turn in leading)}] if leading else []
     return merged + turns[len(leading) :]
 
@@ -78,7 +78,7 @@ def _later_instructions_as_user(turns: list[Turn]) -> list[Turn]:
 
 
 def _instructions_as_user(turns: list[Turn]) -> list[Turn]:
-    return _merged([turn | {"role": "user"} if turn["role"] in _INSTRUCTIONS else turn for turn in turns])
+    return _merged([turn | {"role": "user"} if turn["role"] in INSTRUCTIONS else turn for turn in turns])
 
 
 def _stray_results_as_user(turns: list[Turn]) -> list[Turn]:

@@ -10,6 +10,7 @@ import tokenizers
 from foredraft.errors import InputError
 from foredraft.files import read_settings, read_text
 from foredraft.text.chat_template import ChatTemplate, Message, find_template
+from foredraft.text.control_tokens import ESCAPE, ControlTokens, escaping_pipeline, is_control
 
 _LONG_TEXT = 50_000  # characters, which take about 50 ms
 
@@ -26,6 +27,7 @@ class Tokenizer:
         parts = source if isinstance(source, TokenizerParts) else _read_folder(source)
         self._tokenizer, self._special_tokens, template, tool_use = parts
         self.template_source = template or ""
+        self._markup = self.template_source + (tool_use or "")
         self._template = ChatTemplate(template, self._special_tokens, tool_use) if template else None
 
     @property
@@ -59,6 +61,19 @@ class Tokenizer:
         """Adds the BOS token that `tokenizer.json` asks for, unless the text has it already."""
         start = self._special_tokens.get("bos_token")
         return self._encode(text, add_special_tokens=not (start and text.startswith(start)))
+
+    def encode_chat(self, text: str) -> list[int]:
+        """Encodes a rendered chat, in which escaped names of control tokens are plain text."""
+        return self._encode(text, add_special_tokens=False)
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        return ControlTokens(token.content for token in added if is_control(token, self._markup))
+
+    @cached_property
+    def _escaping(self) -> Any:
+        return escaping_pipeline(self._tokenizer, self._markup)
 
     def render_chat(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
         if self._template is None:
@@ -106,11 +121,10 @@ class Tokenizer:
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         require_unicode(text)
+        pipeline = self._escaping if ESCAPE in text else self._tokenizer
         if len(text) > _LONG_TEXT:  # only the batch calls release the GIL, and they start a pool of threads
-            return list(
-                self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-            )
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            return list(pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        return list(pipeline.encode(text, add_special_tokens=add_special_tokens).ids)
 
 
 def _read_folder(folder: Path) -> TokenizerParts:

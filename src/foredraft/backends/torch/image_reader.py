@@ -1,5 +1,6 @@
 """Turns a prompt's images into what a vision-language model reads, with the checkpoint's own settings."""
 
+import copy
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ import transformers
 from foredraft.backends.torch.pretrained import failing_as
 from foredraft.checkpoints.hub import Source
 from foredraft.decoding.protocols import Images
+from foredraft.text.control_tokens import ESCAPE, escaping_pipeline
 
 
 class TorchImageReader:
@@ -37,7 +39,7 @@ class ImageProcessor:
         self._source = source
 
     def read(self, text: str, images: Sequence[Any]) -> tuple[list[int], Images]:
-        processor = self._processor
+        processor = self._escaping_processor if ESCAPE in text else self._processor
         with failing_as("the model's processor refused these images"):
             made = processor(
                 text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt"
@@ -54,6 +56,13 @@ class ImageProcessor:
             name: value[:, :length] if name.endswith("type_ids") else value for name, value in made.items()
         }
         return tokens, Images(length, int.from_bytes(digest.digest()), inputs)
+
+    @cached_property
+    def _escaping_processor(self) -> Any:
+        processor = copy.copy(self._processor)
+        tokenizer = processor.tokenizer = copy.copy(processor.tokenizer)
+        tokenizer._tokenizer = escaping_pipeline(tokenizer.backend_tokenizer, str(processor.chat_template))
+        return processor
 
     @cached_property
     def _processor(self) -> Any:
