@@ -139,8 +139,9 @@ def test_a_chat_that_outgrows_the_context_drops_its_oldest_turns(tiny):
     flags = ("--model", tiny, "--system", "s" * 100, "--max-tokens", 20, "--regex", "r{20}")
     done = run("chat", *flags, stdin="".join(f"{letter * 100}\n" for letter in "abcde"))
     turns = [tuple(map(int, counts)) for counts in re.findall(r"\((\d+) of (\d+) prompt", done.stderr)]
-    assert done.stdout == ("r" * 20 + "\n") * 5 and done.stderr.count("its oldest turn is dropped") == 3
-    assert turns[1][1] == turns[4][1] <= 512 - 20 and turns[4][0] > 100  # the system message stays
+    assert done.stdout == ("r" * 20 + "\n") * 5 and done.stderr.count("oldest 2 turns are dropped") == 2
+    assert turns[1][1] == turns[3][1] <= 512 - 20 and turns[4][0] > 100  # the system message stays
+    assert turns[3][0] >= turns[2][1]  # the turn after a cut finds its prefix
 
 
 def test_a_schema_inline_or_from_a_file(tiny, tmp_path):

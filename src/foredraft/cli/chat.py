@@ -1,6 +1,5 @@
 import re
 import shlex
-from bisect import bisect_left
 from collections.abc import Callable
 from os.path import expanduser
 from pathlib import Path
@@ -121,18 +120,21 @@ class _Chat:
 
     def _oldest_that_fits(self, turns: list[Any]) -> int:
         """The first turn to show the model. The system message and the newest question always stay."""
+        from foredraft.text.truncation import drop_old_turns
+
         context = self._engine.target.context_length
         longest = context - min(self._options.max_tokens or _REPLY_ROOM, context // 4)
 
-        def length(start: int) -> int:
-            return len(self._engine.encode(self._system + turns[start:], self._arguments))
+        def length(shown: list[Any]) -> int:
+            return len(self._engine.encode(self._system + shown, self._arguments))
 
-        if length(self._first) <= longest:
-            return self._first
-        if (alone := length(len(turns) - 1)) >= context:
+        kept = drop_old_turns(turns[self._first :], length, longest)
+        if len(kept) == 1 and (alone := length(kept)) >= context:
             raise InputError(f"that message was not sent: its {alone} tokens exceed a context of {context}")
+        if kept == turns[self._first :]:
+            return self._first
         starts = [at for at in range(self._first, len(turns)) if turns[at]["role"] == "user"]
-        dropped = bisect_left(starts[:-1], True, key=lambda start: length(start) <= longest)
+        dropped = len(starts) - sum(turn["role"] == "user" for turn in kept)
         if dropped:
             which = "turn is" if dropped == 1 else f"{dropped} turns are"
             notes.print(f"The chat has outgrown {context} tokens of context; its oldest {which} dropped.")
