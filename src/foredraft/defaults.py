@@ -1,23 +1,93 @@
-"""The sampling that a checkpoint suggests, which the command line and the server start from."""
+"""What a checkpoint or its Modelfile suggests, which the command line and the server start from."""
 
-from collections.abc import Mapping
-from typing import Any
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+from foredraft.checkpoints.ollama import Modelfile
 from foredraft.decoding.options import Sampling
+from foredraft.errors import InputError
+
+if TYPE_CHECKING:
+    from foredraft.checkpoints.checkpoint import Checkpoint
 
 _FILTERS = ("top_k", "top_p", "min_p")
+# DefaultOptions in Ollama's api/types.go. Its others do nothing.
+_OLLAMA_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64}
+# The field of `Sampling` for each of a Modelfile's parameters.
+_OLLAMA_SAMPLING = {
+    **{name: name for name in ("temperature", *_FILTERS, "seed", "stop", "repeat_last_n")},
+    **{name: name for name in ("presence_penalty", "frequency_penalty")},
+    "repeat_penalty": "repetition_penalty",
+    "num_predict": "max_tokens",
+}
+# They tell Ollama how to load a model or how to draft, so they could not change a reply here.
+OLLAMA_LOADING = ("num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "use_mlock", "numa")
+OLLAMA_LOADING += ("low_vram", "f16_kv", "draft_num_predict")
+
+
+def sampling_for(checkpoint: "Checkpoint", given: Mapping[str, Any], as_ollama: bool = False) -> Sampling:
+    """Ollama's own defaults fill the gaps for its models, and `as_ollama` for any other."""
+    if checkpoint.modelfile:
+        return _sampling(_OLLAMA_DEFAULTS | _modelfile_sampling(checkpoint.modelfile), given)
+    if as_ollama:
+        return _sampling(_OLLAMA_DEFAULTS | _suggested(checkpoint.generation_config), given)
+    return sampling_from(checkpoint.generation_config, given)
 
 
 def sampling_from(generation_config: Mapping[str, Any], given: Mapping[str, Any]) -> Sampling:
     """As in transformers, decoding is greedy unless the checkpoint or the user asks to sample."""
-    names = {"repetition_penalty": "repetition_penalty", "max_new_tokens": "max_tokens"}
-    if samples := generation_config.get("do_sample"):
-        names |= {name: name for name in ("temperature", *_FILTERS)}
-    defaults = {
-        ours: value for key, ours in names.items() if (value := generation_config.get(key)) is not None
-    }
+    defaults = _suggested(generation_config)
     if given.get("top_k") or given.get("top_p") is not None or given.get("min_p"):
         defaults["temperature"] = defaults.get("temperature") or 1.0
-    elif not samples:
+    elif not generation_config.get("do_sample"):
         defaults["temperature"] = 0.0
-    return Sampling(**defaults | {name: value for name, value in given.items() if value is not None})
+    return _sampling(defaults, given)
+
+
+def with_persona(checkpoint: "Checkpoint", messages: Sequence[Any], examples: bool = True) -> list[Any]:
+    """Adds a Modelfile's SYSTEM, unless the messages open with their own, and after it its MESSAGEs."""
+    if not (modelfile := checkpoint.modelfile):
+        return list(messages)
+    own = [message for message in messages[:1] if message["role"] == "system"]
+    system = own or ([{"role": "system", "content": modelfile.system}] if modelfile.system else [])
+    return [*system, *(map(dict, modelfile.messages) if examples else ()), *messages[len(own) :]]
+
+
+def context_limit(modelfile: Modelfile | None, context_length: int) -> int:
+    """How long a conversation may grow: to the Modelfile's num_ctx, if the model's context holds that."""
+    asked = modelfile.parameters.get("num_ctx") if modelfile else None
+    return min(asked, context_length) if type(asked) is int and asked > 0 else context_length
+
+
+def check_modelfile(modelfile: Modelfile | None) -> None:
+    """Raises for a parameter with a bad value, and names those that have no effect here."""
+    if not modelfile:
+        return
+    try:
+        Sampling(**_modelfile_sampling(modelfile))
+    except InputError as error:
+        raise InputError(f"the Modelfile of {modelfile.name} cannot be used: {error}") from None
+    if unused := modelfile.parameters.keys() - {*_OLLAMA_SAMPLING, *OLLAMA_LOADING, "num_ctx", "num_keep"}:
+        names = ", ".join(sorted(unused))
+        warnings.warn(f"the Modelfile of {modelfile.name} sets {names}, with no effect here", stacklevel=2)
+
+
+def _suggested(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    names = {"repetition_penalty": "repetition_penalty", "max_new_tokens": "max_tokens"}
+    if generation_config.get("do_sample"):
+        names |= {name: name for name in ("temperature", *_FILTERS)}
+    return {ours: value for key, ours in names.items() if (value := generation_config.get(key)) is not None}
+
+
+def _modelfile_sampling(modelfile: Modelfile) -> dict[str, Any]:
+    given = {ours: modelfile.parameters.get(key) for key, ours in _OLLAMA_SAMPLING.items()}
+    unset = {"seed": (-1,), "max_tokens": (0, -1, -2)}  # at random, and without a limit
+    return {name: value for name, value in given.items() if value not in (None, *unset.get(name, ()))}
+
+
+def _sampling(defaults: dict[str, Any], given: Mapping[str, Any]) -> Sampling:
+    """None stands for the default, but a seed of None is a random one."""
+    return Sampling(
+        **defaults | {name: own for name, own in given.items() if own is not None or name == "seed"}
+    )

@@ -1,6 +1,5 @@
 """GGUF files wherever they lie, and whatever is wrong with them."""
 
-import hashlib
 import json
 import random
 import shutil
@@ -17,6 +16,7 @@ from support import edit_config, make_checkpoint, prefill_logits, user
 from support.commands import run
 from support.gguf_checks import GEMMA, TOKENS
 from support.ggufs import llama_cpp, write_gguf
+from support.ollama_store import put_in_ollama
 
 from foredraft import Engine, InputError, Sampling
 from foredraft.checkpoints.checkpoint import Description
@@ -121,16 +121,6 @@ def test_only_the_chosen_file_is_downloaded_and_then_loads_offline(write, tmp_pa
         Engine.load("a/b:Q6_K")
 
 
-def put_in_ollama(store, name, **layers):
-    (store / "blobs").mkdir(parents=True, exist_ok=True)
-    listed = []
-    for kind, data in layers.items():
-        (store / "blobs" / f"sha256-{(digest := hashlib.sha256(data).hexdigest())}").write_bytes(data)
-        listed.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
-    (path := store / "manifests" / name).parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"schemaVersion": 2, "layers": listed}))
-
-
 def test_ollamas_store(write, tmp_path, cache):
     store, data = tmp_path / "ollama", write(tmp_path / "m.gguf").read_bytes()
     put_in_ollama(store, "registry.ollama.ai/library/tiny/latest", model=data, params=b'{"temperature": 0.6}')
@@ -138,16 +128,16 @@ def test_ollamas_store(write, tmp_path, cache):
     put_in_ollama(store, "hf.co/a/b/Q8_0", model=data)
     put_in_ollama(store, "registry.ollama.ai/library/tuned/latest", model=data, adapter=b"GGUF")
     put_in_ollama(store, "registry.ollama.ai/library/big/cloud")
-    names = ("ollama:tiny", "ollama:Tiny:latest", "ollama:me/tiny:1b", "ollama:hf.co/a/b:q8_0")
+    names = ("ollama:tiny", "tiny", "Tiny:latest", "library/tiny", "me/tiny:1b", "hf.co/a/b:q8_0")
     assert set(map(logits_of, names)) == {logits_of(tmp_path / "m.gguf")}
-    assert Engine.load("ollama:tiny").generation_config["temperature"] == 0.6
+    assert Engine.load("tiny").checkpoint.modelfile.parameters == {"temperature": 0.6}
     for name, said in {
         "tiny:2b": "me/tiny:1b.*ollama pull tiny:2b",
         "tuned": "LoRA",
         "big:cloud": "no GGUF",
     }.items():
         with pytest.raises(InputError, match=said):
-            Engine.load(f"ollama:{name}")
+            Engine.load(name)
 
 
 def test_gemma_3_as_ollama_converted_it(tmp_path, cache):
@@ -195,12 +185,12 @@ def test_models_lists_what_is_on_this_machine(write, tiny, tmp_path, cache):
         "a/other": ("safetensors BF16", "model", "torch", None),
         "a/seeing": ("safetensors BF16", "model", "torch", None),
         "a/smol": ("safetensors BF16", "model", "native", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-        "ollama:cut:latest": ("unusable", None, None, None),
+        "cut:latest": ("unusable", None, None, None),
     }
     assert rows["a/g:Q8_0"]["bytes"] == len(data) and Engine.load("a/g:Q8_0")
     shown = run("models")
     assert [line.split()[0] for line in shown.stdout.splitlines()[1:]] == list(rows)
-    assert "ollama:cut:latest is truncated" in shown.stderr
+    assert "cut:latest is truncated" in shown.stderr
 
 
 def patched(data, after, skip, layout, value):

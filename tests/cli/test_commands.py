@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import subprocess
 import sys
@@ -195,15 +194,16 @@ def test_a_file_that_cannot_be_attached_is_named(tiny, tmp_path, content, cause)
     assert cause in done.stderr and str(tmp_path / "it") in done.stderr
 
 
-@pytest.mark.parametrize("waiting", [b"+ a diff\n", b""])
-def test_waiting_input_is_warned_of_and_left_alone(tiny, monkeypatch, waiting):
-    reader, writer = os.pipe()
-    os.write(writer, waiting)  # and it stays open, as under a service manager
-    with open(reader) as stdin:
-        monkeypatch.setattr(sys, "stdin", stdin)
-        done = run_here("generate", "Review this", "--model", tiny, "--max-tokens", 2)
-        os.close(writer)
-        assert stdin.read() == waiting.decode() and done.stderr.count("--file -") == bool(waiting)
+def test_piped_text_joins_the_prompt_however_late_it_comes(tiny):
+    flags = ["--model", tiny, "--max-tokens", 8, "--json"]
+    expected = json.loads(run_here("generate", "+ a diff\n Review this", *flags).stdout)
+    command = [sys.executable, "-m", "foredraft", "generate", "Review this", *map(str, flags)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes) as process:
+        assert b"< /dev/null" in process.stderr.readline()
+        reply = json.loads(process.communicate(b"+ a diff\n")[0])
+    assert reply["token_ids"] == expected["token_ids"]
+    assert reply["stats"]["prompt_tokens"] == expected["stats"]["prompt_tokens"]
 
 
 @pytest.mark.parametrize("window", [500, 16])

@@ -74,6 +74,7 @@ class Checkpoint:
     def __init__(self, description: Description) -> None:
         self.description, self.name, self.config = description, description.name, description.config
         self.quantization, source = description.quantization, description.source
+        self.modelfile = source.modelfile
         if head_kind(self.config):
             raise InputError(f"{self.name} is a draft head; give it as the draft, beside its own model")
         if source.gguf:

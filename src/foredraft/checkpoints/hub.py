@@ -39,11 +39,14 @@ class Source:
         self.name, self._repo = os.fspath(name), ""
         self.folder = Path(os.path.expanduser(self.name))
         self.gguf: GgufModel | None = None
+        self.modelfile: ollama.Modelfile | None = None
         ollama_parameters: dict[str, Any] = {}
         if os.path.isfile(self.folder) or os.path.isdir(self.folder):
             paths = _local_gguf(self.name, self.folder)
-        elif isinstance(name, str) and name.startswith(ollama.PREFIX):
-            paths, ollama_parameters = ollama.find(name)
+        elif isinstance(name, str) and _is_ollamas(name):
+            self.modelfile = ollama.find(name)
+            self.name, paths = self.modelfile.name, self.modelfile.files
+            ollama_parameters = {"template": self.modelfile.template}
         elif isinstance(name, str) and (found := _HUB_ID.fullmatch(name)):
             self._repo = found[1]
             self.folder, files = _snapshot(name, self._repo, found[2] or found[4], tag=found[3])
@@ -84,6 +87,14 @@ def weight_files(folder: Path) -> list[str]:
     ):
         raise InputError(f"{index} must have a weight_map from tensors to files in the same folder")
     return sorted(set(shards.values()))
+
+
+def _is_ollamas(name: str) -> bool:
+    """Where both the hub's cache and Ollama's store have a name, such as gpt2, it is the hub's."""
+    if name.startswith(ollama.PREFIX):
+        return True
+    could_be = ollama.stored_name(name) or re.fullmatch(r"[\w.-]+:[\w.-]+", name)  # a tag, and no owner
+    return bool(could_be) and (name.endswith(":latest") or not cached_snapshots(name.partition(":")[0], None))
 
 
 def _local_gguf(name: str, path: Path) -> list[Path]:

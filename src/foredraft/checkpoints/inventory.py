@@ -26,10 +26,10 @@ def local_models() -> list[LocalModel]:
         for snapshot in cached_snapshots(repo, None):
             for model in _in_snapshot(repo, snapshot):
                 found.setdefault(model.name, model)
-    for name in (ollama.PREFIX + name for name in ollama.manifests()):
-        found[name] = LocalModel(name, name, 0)
+    for name in ollama.manifests():
+        found[name] = LocalModel(name, ollama.PREFIX + name, 0)
         with contextlib.suppress(InputError):  # opening it will say what is wrong
-            found[name] = LocalModel(name, name, _size(ollama.find(name)[0]))
+            found[name] = found[name]._replace(size=_size(ollama.find(name).files))
     return list(found.values())
 
 

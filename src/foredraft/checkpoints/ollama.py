@@ -1,56 +1,104 @@
 """Finds models in Ollama's local store. Nothing is pulled, and Ollama need not be running."""
 
+import hashlib
+import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from foredraft.errors import InputError
 from foredraft.files import read_object
 
-PREFIX = "ollama:"
-_OWN_REGISTRY = re.compile(r"^registry\.ollama\.ai/(library/)?")  # which `ollama list` leaves out
+PREFIX = "ollama:"  # for a name that a folder or the hub has too
+_OWN_REGISTRY = re.compile(r"^(registry\.ollama\.ai/)?(library/)?")  # which `ollama list` leaves out
+
+
+class Modelfile(NamedTuple):
+    """What `ollama create` stored of a model."""
+
+    files: list[Path]  # the GGUF files
+    parameters: dict[str, Any]
+    name: str  # as `ollama list` shows it
+    template: str  # in Go's language, so it tells only that the model is meant for chat
+    system: str
+    messages: list[dict[str, str]]
+    license: str
+
+
+class Manifest(NamedTuple):
+    layers: dict[str, list[Path]]  # by kind: "model", "system", "params" and so on, and "config"
+    size: int  # of all the layers, as the manifest states it
+    digest: str
 
 
 def store() -> Path:
     return Path(os.path.expanduser(os.environ.get("OLLAMA_MODELS") or "~/.ollama/models"))
 
 
+def full_name(name: str) -> str:
+    """As `ollama list` would show it: `clerk` is `clerk:latest`."""
+    name = _OWN_REGISTRY.sub("", name.removeprefix(PREFIX))
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
 def manifests() -> dict[str, Path]:
     """By the names that `ollama list` shows."""
     root = store() / "manifests"
     return {
-        f"{_OWN_REGISTRY.sub('', path.parent.relative_to(root).as_posix())}:{path.name}": path
+        full_name(f"{path.parent.relative_to(root).as_posix()}:{path.name}"): path
         for path in sorted(root.glob("*/*/*/*"))
         if path.is_file() and not path.name.startswith(".")
     }
 
 
-def find(name: str) -> tuple[list[Path], dict[str, Any]]:
-    """A model's GGUF files, and its parameters. Their "template" says whether it is meant for chat."""
-    wanted, known = _OWN_REGISTRY.sub("", name.removeprefix(PREFIX)), manifests()
-    wanted += "" if ":" in wanted.rpartition("/")[2] else ":latest"
-    path = next((path for key, path in known.items() if key.lower() == wanted.lower()), None)
-    if path is None:
-        there = f"which has {', '.join(known)}" if known else "which is empty or absent"
-        raise InputError(
-            f"{wanted} is not in Ollama's store at {store()}, {there}; "
-            f"run `ollama pull {wanted}`, or set OLLAMA_MODELS to its store"
-        )
-    again = f"run `ollama pull {wanted}`"
-    layers, blobs = read_object(path).get("layers") or [], dict[str, list[Path]]()
-    for layer in layers if isinstance(layers, list) else [None]:
+def stored_name(name: str) -> str | None:
+    """The store's own spelling of this name, if it has such a model. Letter case does not count."""
+    return next((own for own in manifests() if own.lower() == full_name(name).lower()), None)
+
+
+def read_manifest(path: Path) -> Manifest:
+    manifest, blobs, size = read_object(path), dict[str, list[Path]](), 0
+    layers = manifest.get("layers") or []
+    config = [own | {"mediaType": "config"}] if isinstance(own := manifest.get("config"), dict) else []
+    for layer in [*layers, *config] if isinstance(layers, list) else [None]:
         fields = layer if isinstance(layer, dict) else {}
         if not (digest := re.fullmatch(r"sha256[:-](\w{64})", str(fields.get("digest")))):
-            raise InputError(f"{path} is damaged; {again}")
+            raise InputError(f"{path} is damaged; pull or create that model again")
         kind = str(fields.get("mediaType")).removeprefix("application/vnd.ollama.image.")
         blobs.setdefault(kind, []).append(store() / "blobs" / f"sha256-{digest[1]}")
-    if "adapter" in blobs:
-        raise InputError(f"{name} has a LoRA adapter; merge it with llama-export-lora, and give that file")
-    if "model" not in blobs:
-        raise InputError(f"{name} has no GGUF file on this machine; give a model that runs locally")
-    for blob in (*blobs["model"], *blobs.get("params", ())):
-        if not blob.is_file():
-            raise InputError(f"{name} lacks its file {blob}; {again}")
-    parameters = read_object(blobs["params"][0]) if "params" in blobs else {}
-    return blobs["model"], parameters | {"template": "template" in blobs}
+        size += fields["size"] if type(fields.get("size")) is int else 0
+    return Manifest(blobs, size, hashlib.sha256(path.read_bytes()).hexdigest())
+
+
+def find(name: str) -> Modelfile:
+    known, again = manifests(), f"run `ollama pull {full_name(name)}`"
+    if (stored := stored_name(name)) not in known:
+        there = f"which has {', '.join(known)}" if known else "which is empty or absent"
+        raise InputError(
+            f"{full_name(name)} is not in Ollama's store at {store()}, {there}; "
+            f"{again}, or set OLLAMA_MODELS to its store"
+        )
+    assert stored
+    layers = read_manifest(known[stored]).layers
+    if "adapter" in layers:
+        raise InputError(f"{stored} has a LoRA adapter; merge it with llama-export-lora, and give that file")
+    if "model" not in layers:
+        raise InputError(f"{stored} has no GGUF file on this machine; give a model that runs locally")
+    for kind in ("model", "params", "template", "system", "messages", "license"):
+        if missing := [blob for blob in layers.get(kind, ()) if not blob.is_file()]:
+            raise InputError(f"{stored} lacks its file {missing[0]}; {again}")
+
+    def text(kind: str) -> str:
+        """With its line ends as they are, since the model sees them so in Ollama."""
+        return "\n".join(blob.read_bytes().decode(errors="replace") for blob in layers.get(kind, ()))
+
+    try:
+        turns = json.loads(text("messages") or "[]") or []
+        messages = [{"role": str(turn["role"]), "content": str(turn["content"])} for turn in turns]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise InputError(f"the messages of {stored} are damaged; {again}") from None
+    parameters = read_object(layers["params"][0]) if "params" in layers else {}
+    return Modelfile(
+        layers["model"], parameters, stored, text("template"), text("system"), messages, text("license")
+    )

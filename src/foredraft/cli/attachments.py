@@ -3,18 +3,19 @@
 import base64
 import re
 import sys
+import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from foredraft import system
+from foredraft.cli.terminal import notes
 from foredraft.errors import InputError, require_extra
 from foredraft.files import decode_text
 
 MAX_FILE_BYTES = 64 << 20
 _MAX_CHARACTERS_A_TOKEN = 32
+_PATIENCE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,17 @@ def check_length(files: Sequence[Attachment], context: int) -> None:
             raise InputError(f"{file.name} is far too long for a context of {context} tokens; attach a part")
 
 
-def input_is_waiting() -> bool:
-    """Whether standard input holds piped text. It takes none of it, and never blocks."""
-    with suppress(OSError, ValueError):
-        if sys.stdin and not sys.stdin.isatty():
-            return system.has_waiting_bytes(sys.stdin.fileno())
-    return False
+def piped_text() -> str:
+    """All of standard input, unless that is a terminal."""
+    if not sys.stdin or sys.stdin.isatty():
+        return ""
+    # A caller may have left it open by accident, and should learn why nothing happens.
+    hint = "Reading standard input to its end. If nothing is piped in, add `< /dev/null`."
+    (timer := threading.Timer(_PATIENCE_SECONDS, notes.print, [hint])).start()
+    try:
+        return decode_text(_read_bytes(Path("-")), "standard input")
+    finally:
+        timer.cancel()
 
 
 def _read_bytes(path: Path) -> bytes:

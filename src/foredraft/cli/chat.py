@@ -11,7 +11,7 @@ from foredraft.cli.flags import ChatFlags, ModelFlags, SamplingFlags, Speculatio
 from foredraft.cli.streaming import ReplyPrinter
 from foredraft.cli.terminal import inert, notes, show_stats
 from foredraft.decoding.options import Speculation
-from foredraft.defaults import sampling_from
+from foredraft.defaults import context_limit, sampling_for, with_persona
 from foredraft.errors import InputError
 
 if TYPE_CHECKING:
@@ -76,9 +76,10 @@ class _Chat:
         flags: ChatFlags,
     ) -> None:
         self._engine, self._drafting, self._arguments, self._flags = engine, drafting, arguments, flags
-        self._options = sampling_from(engine.generation_config, given)
-        self._system = flags.opening()
-        self._turns: list[Any] = []
+        self._options = sampling_for(engine.checkpoint, given)
+        self._system = with_persona(engine.checkpoint, flags.opening(), examples=False)
+        self._examples = with_persona(engine.checkpoint, self._system)[len(self._system) :]
+        self._turns: list[Any] = list(self._examples)
         self._first = 0  # the oldest of the turns that the model still sees
         self._unanswered: Any = None  # a question that was stopped before its reply began
         self.files: list[Attachment] = []  # for the next question, as are the images
@@ -122,15 +123,16 @@ class _Chat:
         """The first turn to show the model. The system message and the newest question always stay."""
         from foredraft.text.truncation import drop_old_turns
 
-        context = self._engine.target.context_length
+        most = self._engine.target.context_length
+        context = context_limit(self._engine.checkpoint.modelfile, most)
         longest = context - min(self._options.max_tokens or _REPLY_ROOM, context // 4)
 
         def length(shown: list[Any]) -> int:
             return len(self._engine.encode(self._system + shown, self._arguments))
 
         kept = drop_old_turns(turns[self._first :], length, longest)
-        if len(kept) == 1 and (alone := length(kept)) >= context:
-            raise InputError(f"that message was not sent: its {alone} tokens exceed a context of {context}")
+        if len(kept) == 1 and (alone := length(kept)) >= most:
+            raise InputError(f"that message was not sent: its {alone} tokens exceed a context of {most}")
         if kept == turns[self._first :]:
             return self._first
         starts = [at for at in range(self._first, len(turns)) if turns[at]["role"] == "user"]
@@ -189,7 +191,7 @@ class _Chat:
             notes.print(inert(f"{turn['role']}: {'...' * (len(text) > 400)}{text[-400:]}"), style="dim")
 
     def _clear(self, _: str) -> None:
-        self._turns, self._first, self._unanswered = [], 0, None
+        self._turns, self._first, self._unanswered = list(self._examples), 0, None
         self.files, self.images = self._flags.attachments()
         notes.print("The chat starts again.", style="dim")
 

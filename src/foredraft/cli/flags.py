@@ -13,6 +13,7 @@ import typer
 from foredraft.cli.attachments import Attachment, read_image
 from foredraft.cli.terminal import inert, notes
 from foredraft.decoding.options import Sampling, Speculation
+from foredraft.defaults import check_modelfile
 from foredraft.errors import InputError
 from foredraft.files import read_text
 from foredraft.text.gbnf import is_gbnf, to_lark
@@ -30,7 +31,7 @@ def _flag(text: str, *names: str) -> Any:
 
 @dataclass
 class ModelFlags:
-    model: Annotated[str | None, _flag("Hub id, folder, GGUF file or ollama:NAME. Default: SmolLM2.")] = None
+    model: Annotated[str | None, _flag("Hub id, folder, GGUF file or Ollama name. Default: SmolLM2.")] = None
     draft: Annotated[str | None, _flag("A head, a smaller model, mtp or auto.")] = None
     backend: Annotated[str, _flag("auto (default), native or torch.")] = "auto"
     device: Annotated[str | None, _flag("cpu, cuda, cuda:N or mps. Default: a GPU, if any.")] = None
@@ -60,6 +61,7 @@ class ModelFlags:
         if arguments.get("history", False) is None:
             arguments["history"] = history
         engine = Engine.load(**arguments, progress=lambda stage: notes.print(f"{inert(stage)} ..."))
+        check_modelfile(engine.checkpoint.modelfile)
         if drafts and arguments["draft"] is None:
             name = suggest_draft(engine.checkpoint.description)
             faster = "a smaller model of the family, or a head from `foredraft train`,"
@@ -84,6 +86,7 @@ class DecodingFlags:
     stop_token_ids: Annotated[list[int] | None, _flag("End at this token. May be repeated.")] = None
     ignore_eos: Annotated[bool, _flag("Go on past end-of-sequence tokens.", "--ignore-eos")] = False
     repetition_penalty: Annotated[float | None, _flag("Divides logits of seen tokens.")] = None
+    repeat_last_n: Annotated[int | None, _flag("Penalize only so many of the last tokens.")] = None
     presence_penalty: Annotated[float | None, _flag("Subtracted once for output tokens.")] = None
     frequency_penalty: Annotated[float | None, _flag("Subtracted for each use.")] = None
     logit_bias: Annotated[list[str] | None, _flag("ID=BIAS. May be repeated.")] = None

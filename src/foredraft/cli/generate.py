@@ -1,17 +1,16 @@
 import json
 import sys
-import warnings
 from typing import Annotated, Any
 
 import typer
 
-from foredraft.cli.attachments import check_length, input_is_waiting, question
+from foredraft.cli.attachments import Attachment, check_length, piped_text, question
 from foredraft.cli.flags import ChatFlags, FileFlags, ModelFlags, SamplingFlags, SpeculationFlags
 from foredraft.cli.streaming import ReplyPrinter
 from foredraft.cli.terminal import show_stats
-from foredraft.defaults import sampling_from
+from foredraft.defaults import sampling_for, with_persona
 from foredraft.errors import InputError
-from foredraft.files import decode_text
+from foredraft.files import STANDARD_INPUT, read_text
 
 
 def generate(
@@ -20,7 +19,9 @@ def generate(
     speculation: SpeculationFlags,
     chat: ChatFlags,
     batch: FileFlags,
-    prompt: Annotated[str | None, typer.Argument(help="Default: standard input.", show_default=False)] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="Piped text goes before it.", show_default=False)
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole reply as JSON.")] = False,
 ) -> None:
@@ -44,19 +45,21 @@ def generate(
     stdin_read = any(str(path) in ("-", "/dev/stdin") for path in chat.file or ())
     if prompt == "-" and stdin_read:
         raise InputError("standard input cannot be both the prompt and a --file")
-    if prompt == "-" or (prompt is None and not stdin_read and sys.stdin and not sys.stdin.isatty()):
-        prompt, stdin_read = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n"), True
+    piped = "" if stdin_read else read_text(STANDARD_INPUT) if prompt == "-" else piped_text()
+    if prompt in (None, "", "-"):
+        prompt = piped.removesuffix("\n")
+    elif piped:
+        prompt = f"{piped} {prompt}"  # as `ollama run` joins them
     files, images = chat.attachments()
     if not prompt and not files:
         raise InputError("the prompt is empty; give it as an argument or on standard input")
     engine = model.load()
-    check_length(files, engine.target.context_length)
-    warned = stdin_read or _warn_of_waiting_input()
+    check_length([*files, Attachment("standard input", piped)], engine.target.context_length)
 
-    asked: Any = "".join(file.text for file in files) + (prompt or "")
+    asked: Any = "".join(file.text for file in files) + prompt
     if not raw and (engine.tokenizer.has_chat_template or needs_template):
-        asked = [*chat.opening(), question(prompt or "", files, images)]
-    options = sampling_from(engine.generation_config, given)
+        asked = with_persona(engine.checkpoint, [*chat.opening(), question(prompt, files, images)])
+    options = sampling_for(engine.checkpoint, given)
     if as_json:
         reply = engine.generate(asked, options, drafting, chat_template_kwargs=arguments)
         print(json.dumps(reply.to_dict()), flush=True)
@@ -64,12 +67,3 @@ def generate(
         printer = ReplyPrinter(chat.colour, reasoning_apart=sys.stdout.isatty())
         reply = printer.show(engine, asked, options, drafting, arguments)
     show_stats(reply.stats, chat.profile)
-    if not warned:  # a slow command may have written to the pipe only now
-        _warn_of_waiting_input()
-
-
-def _warn_of_waiting_input() -> bool:
-    """The input is left alone, because a script's loop may be reading it."""
-    if waiting := input_is_waiting():
-        warnings.warn("the text on standard input is not read; to attach it, add --file -", stacklevel=1)
-    return waiting

@@ -6,12 +6,12 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, cast
 
 from foredraft.decoding.options import Sampling, Speculation
 from foredraft.decoding.reply import Reply
 from foredraft.decoding.request import Request
-from foredraft.defaults import sampling_from
+from foredraft.defaults import sampling_for, with_persona
 from foredraft.engine import MAX_BATCH, Engine
 from foredraft.errors import InputError
 from foredraft.jobs.prompt_file import BadRecord, PromptRecord
@@ -81,9 +81,10 @@ def _request(engine: Engine, record: PromptRecord, defaults: Defaults) -> Reques
     speculation = {**defaults.speculation, **{name: own[name] for name in own.keys() & _SPECULATION}}
     if not isinstance(arguments := own.get("chat_template_kwargs", {}), dict):
         raise InputError("chat_template_kwargs must be a JSON object")
+    prompt = record.prompt(engine, defaults.system, defaults.raw)
     (request,) = engine.requests(
-        record.prompt(engine, defaults.system, defaults.raw),
-        [sampling_from(engine.generation_config, sampling)],
+        prompt if isinstance(prompt, str) else with_persona(engine.checkpoint, cast(list[Any], prompt)),
+        [sampling_for(engine.checkpoint, sampling)],
         Speculation(**speculation),
         {**defaults.chat_template_kwargs, **arguments},
     )

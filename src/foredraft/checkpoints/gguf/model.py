@@ -18,13 +18,13 @@ from foredraft.checkpoints.tensor import BLOCK_TYPES, DecodedTensor, Quantizatio
 from foredraft.errors import InputError
 from foredraft.text.tokenizer import Tokenizer, TokenizerParts
 
-# By generation_config.json's key: the key under general.sampling, and Ollama's parameter.
+# By generation_config.json's key, the key under general.sampling.
 _SAMPLING = {
-    "temperature": ("temp", "temperature"),
-    "top_k": ("top_k", "top_k"),
-    "top_p": ("top_p", "top_p"),
-    "min_p": ("min_p", "min_p"),
-    "repetition_penalty": ("penalty_repeat", "repeat_penalty"),
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
 }
 # The config has RoPE's tensors. Ollama keeps a vision or audio tower in the same file as the text model.
 _LEFT_OUT = ("rope_freqs.", "rope_factors_", "v.", "a.", "mm.")
@@ -108,8 +108,8 @@ class GgufModel:
 
     def _sampling(self) -> dict[str, Any]:
         settings = {}
-        for key, (own, ollama) in _SAMPLING.items():
-            value = self._parameters.get(ollama, self.header.metadata.get(f"general.sampling.{own}"))
+        for key, own in _SAMPLING.items():
+            value = self.header.metadata.get(f"general.sampling.{own}")
             if type(value) in (int, float) and (value > 0 or (value == 0 and key == "temperature")):
                 settings[key] = value
         if settings.keys() - {"repetition_penalty"}:
