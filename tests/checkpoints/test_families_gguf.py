@@ -155,7 +155,7 @@ def test_a_file_agrees_with_its_original_and_with_llama_cpp(variant, tmp_path):
     path, original = write_variant(tmp_path, variant)
     engine = Engine.load(path, weights="bf16", threads=1)
     errors = row_errors(prefill_logits(engine.target, TOKENS), reference_logits(original, TOKENS))
-    assert np.median(errors) < (0.04 if engine.setup.isa == "avx512" else 0.004)
+    assert np.median(errors) < (0.015 if engine.setup.isa == "avx512" else 0.0015)
 
     tokens, expected = llama_cpp_logits(path, TEXT)  # skips where it is absent
     assert engine.encode(TEXT) == tokens
@@ -164,9 +164,10 @@ def test_a_file_agrees_with_its_original_and_with_llama_cpp(variant, tmp_path):
 
 def test_an_experts_matrices_may_have_different_types(tmp_path):
     kinds = {"gate_exps": "Q8_0", "up_exps": "Q5_0", "down_exps": "MXFP4"}
-    path, original = write_variant(tmp_path, "qwen3-moe", kinds, hidden_size=96, moe_intermediate_size=32)
+    path, _ = write_variant(tmp_path, "qwen3-moe", kinds, hidden_size=96, moe_intermediate_size=32)
     alone, together = (Engine.load(path, threads=threads).target for threads in (1, 2))
-    assert np.median(row_errors(prefill_logits(alone, TOKENS), reference_logits(original, TOKENS))) < 0.2
+    decoded = Engine.load(path, backend="torch", weights="float32", threads=1).target
+    assert np.median(row_errors(prefill_logits(alone, TOKENS), prefill_logits(decoded, TOKENS))) < 0.025
     assert_rows_are_independent(alone, together, TOKENS)
 
 

@@ -9,32 +9,39 @@ from safetensors.torch import load_file, save_file
 from support import PLAIN, edit_config, prefill_logits, reference_logits
 from support.architectures import greedy
 from support.families import VARIANTS, make_multimodal, make_variant, row_errors
+from support.faults import FAULTS
 from support.invariance import TOKENS, assert_rows_are_independent
 from support.towers import TOWERS
 
 from foredraft import Engine, InputError, Sampling, Speculation
 
 pytestmark = pytest.mark.filterwarnings("error:.*has no option")
-MAIN = [
-    "gemma4",
-    "gemma4 with experts",
-    "qwen3.5",
-    "qwen3-next",
-    "qwen3-moe",
-    "gpt-oss",
-    "phi4-mini",
-    "smollm3",
-]
+# A row's median error at q8: 10% to 15% above the worst instruction set's, which is AVX2's.
+Q8_TOLERANCES = {
+    "gemma4": 0.037, "gemma4 with experts": 0.058, "qwen3.5": 0.055, "qwen3-next": 0.075, "qwen3-moe": 0.053,
+    "gpt-oss": 0.061, "phi4-mini": 0.064, "smollm3": 0.054,
+}  # fmt: skip
+MAIN = list(Q8_TOLERANCES)
+BF16_TOLERANCE = 0.002  # for 95% of the rows; the worst family has 0.0015
+ROUNDED_TOLERANCE = 0.012  # for half of them, where avx512 rounds activations to bf16; the worst has 0.0107
+# Where two experts nearly tie, rounding may choose the other. A recurrent state carries that to every later
+# row, so at q8 this model takes all of its experts.
+STEADY = {"qwen3-next": {"num_experts_per_tok": 5}}
 
 
 @pytest.fixture(scope="session")
 def made(tmp_path_factory):
     @cache
-    def make(variant):
+    def make(variant, **changes):
         folder = tmp_path_factory.mktemp("family")
-        return folder, make_variant(folder, variant)
+        return folder, make_variant(folder, variant, **changes)
 
     return make
+
+
+@cache
+def right_logits(model):
+    return reference_logits(model, TOKENS)
 
 
 def logits_of(folder, **options):
@@ -46,17 +53,25 @@ def logits_of(folder, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(variant, made, isa):
     folder, model = made(variant)
-    errors = row_errors(logits_of(folder, weights="bf16"), reference_logits(model, TOKENS))
-    # Where two experts nearly tie, rounding may choose the other, which spoils a few rows. avx512 may
-    # round activations to bf16, and transformers in bfloat16 is off by up to 0.061 on this measure.
-    assert np.quantile(errors, 0.75 if isa == "avx512" else 0.95) < (0.06 if isa == "avx512" else 0.004)
+    errors = row_errors(logits_of(folder, weights="bf16"), right_logits(model))
+    share, tolerance = (0.5, ROUNDED_TOLERANCE) if isa == "avx512" else (0.95, BF16_TOLERANCE)
+    assert np.quantile(errors, share) < tolerance
 
 
 @pytest.mark.parametrize("variant", MAIN)
-def test_quantized_logits_are_close(variant, made):
-    folder, model = made(variant)
-    most = 0.2 if variant == "qwen3-next" else 0.08  # its state carries each change of expert to later rows
-    assert np.median(row_errors(logits_of(folder), reference_logits(model, TOKENS))) < most
+def test_quantized_logits_are_close(variant, made, isa):
+    folder, model = made(variant, **STEADY.get(variant, {}))
+    assert np.median(row_errors(logits_of(folder), right_logits(model))) < Q8_TOLERANCES[variant]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_planted_fault_exceeds_the_loosest_tolerance(variant, fault, made):
+    folder, model = made(variant, **STEADY.get(variant, {}))
+    with fault(model):
+        wrong = reference_logits(model, TOKENS)
+    got = logits_of(folder, weights="q8" if variant in MAIN else "bf16")
+    assert np.median(row_errors(got, wrong)) > Q8_TOLERANCES.get(variant, ROUNDED_TOLERANCE)
 
 
 @pytest.mark.parametrize("variant", MAIN)
@@ -97,7 +112,7 @@ def test_drafts_batches_and_evictions_change_nothing(variant, made):
 def test_the_text_model_of_a_multimodal_checkpoint_loads(whole, tmp_path):
     model = make_multimodal(tmp_path, whole, *TOWERS[whole])
     got = logits_of(tmp_path, backend="native", weights="bf16")
-    assert np.median(row_errors(got, reference_logits(model, TOKENS))) < 0.05
+    assert np.median(row_errors(got, reference_logits(model, TOKENS))) < BF16_TOLERANCE
 
 
 def test_gemma4s_published_form_means_the_same(made, tmp_path):

@@ -9,6 +9,8 @@ from support.architectures import DELTA, EXPERTS, GEMMA4, SLIDING
 
 MIXTURE = EXPERTS | {"num_experts": 5}
 SHARED = {"shared_expert_intermediate_size": 20}
+# Narrow keys make a gated-delta layer amplify rounding, and little RoPE hides a wrong position.
+HYBRID = DELTA | {"linear_key_head_dim": 42, "linear_value_head_dim": 40, "partial_rotary_factor": 0.75}
 FACTORS = {"short_factor": [1.0, 1.1, 1.3], "long_factor": [1.5, 3.0, 9.0]}
 
 VARIANTS = {
@@ -21,11 +23,9 @@ VARIANTS = {
         | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "final_logit_softcapping": None},
     ),
     "gemma4 unified": ("gemma4_unified_text", SLIDING | {"global_head_dim": 16, "attention_k_eq_v": True}),
-    "qwen3.5": ("qwen3_5_text", DELTA | {"linear_value_head_dim": 70, "attention_bias": True}),
-    "qwen3.5 with experts": ("qwen3_5_moe_text", DELTA | MIXTURE | SHARED),
-    "qwen3-next": (
-        "qwen3_next", DELTA | MIXTURE | SHARED | {"mlp_only_layers": [1], "linear_key_head_dim": 10}
-    ),
+    "qwen3.5": ("qwen3_5_text", HYBRID | {"linear_value_head_dim": 70, "attention_bias": True}),
+    "qwen3.5 with experts": ("qwen3_5_moe_text", HYBRID | MIXTURE | SHARED),
+    "qwen3-next": ("qwen3_next", HYBRID | MIXTURE | SHARED | {"mlp_only_layers": [1]}),
     "qwen3-moe": ("qwen3_moe", MIXTURE | {"norm_topk_prob": True}),
     "qwen3-moe, partly dense": ("qwen3_moe", MIXTURE | {"decoder_sparse_step": 2}),
     "gpt-oss": ("gpt_oss", SLIDING | {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5}),
@@ -53,10 +53,10 @@ def make_variant(folder, variant, **changes):
                 tensor.normal_(0, 0.6)
             elif "gemma4" in family and name.endswith(("q_norm.weight", "k_norm.weight")):
                 tensor *= 0.5  # nothing else scales its attention scores
-            elif "qwen3_5" in family or family == "qwen3_next":
-                tensor -= int(
-                    name.endswith("norm.weight") and "linear_attn" not in name
-                )  # they are zero-centred
+            elif "linear_key_head_dim" in settings and name.endswith("o_proj.weight"):
+                tensor *= 4  # one layer of three attends, through a gate
+            elif "linear_key_head_dim" in settings and "linear_attn" not in name:
+                tensor -= int(name.endswith("norm.weight"))  # they are zero-centred
             tensor.copy_(tensor.bfloat16())
     model.save_pretrained(folder)
     return model

@@ -100,6 +100,9 @@ class QwenMtp(Mtp):
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = norm(width), norm(width)
         self.fc = nn.Linear(2 * width, width, bias=False)
         randomise(self)
+        if config.model_type != "qwen3":  # its norms are zero-centred, and doubling each amplifies rounding
+            for name, weight in self.named_parameters():
+                weight.data -= int("norm" in name)
 
     def step(self, index, states, tokens):
         both = [

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from support import PLAIN, edit_config, make_checkpoint
 from support import reference_heads as references
 from support.architectures import greedy
+from support.faults import FAULTS
 from support.guesses import record_guesses
 from support.head_cases import Case
 from support.heads import random_tensors, reference_head_logits, save_head
@@ -100,8 +101,12 @@ def test_a_heads_logits_are_the_references_on_the_native_back_end_too(tmp_path, 
     prompts = [PROMPTS[0][:3], PROMPTS[1], PROMPTS[2] + PROMPTS[3] * 16]
     engine = load_natively(case.folder, case.publish())
     drafted = engine.generate_batch(prompts, SAMPLING, TREE)
-    # This tiny Qwen3-Next is the least stable under rounding: its errors run from 0.01 to 0.18.
-    assert_logits_match(case, guesses, prompts, 0.25 if "qwen3_next" in name else 0.05)
+    # The target's states are kept in bf16. The worst errors are 0.045 in these two, and otherwise 0.02.
+    tolerance = 0.055 if "qwen3_next" in name or "ordered" in name else 0.025
+    assert_logits_match(case, guesses, prompts, tolerance)
+    for fault in FAULTS:
+        with fault(case.head), pytest.raises(AssertionError, match="Not equal to tolerance"):
+            assert_logits_match(case, guesses, prompts, tolerance)
     for other in (PLAIN, Speculation()):
         assert ids(engine.generate_batch(prompts, SAMPLING, other)) == ids(drafted)
 
