@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -56,6 +56,7 @@ class Engine:
             self.drafters.append(drafter)
         self.core = Core(self.target, self.drafters, PassCosts.measure(self.target), MAX_BATCH)
         self.shared = SharedCore(self.core, survives_fork=parts.survives_fork)
+        self._resources = parts.resources
 
     @classmethod
     def load(
@@ -92,6 +93,20 @@ class Engine:
             corpus=corpus,
         )
         return cls(assemble(model, draft, options))
+
+    def close(self) -> None:
+        """Gives back its memory, threads and files. Requests that are under way fail."""
+        self.shared.close()
+        self._resources.close()
+        self.drafters, self._image_reader = [], None
+        for name in ("core", "vocabulary"):
+            vars(self).pop(name, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     @property
     def takes_images(self) -> bool:
@@ -207,6 +222,7 @@ class Engine:
 
     def _rendered(self, prompt: Prompt, arguments: Mapping[str, Any] | None) -> Prompt:
         """Messages go through the chat template, and any other prompt stays as it is."""
+        self.shared.require_open()
         items: Any = prompt if isinstance(prompt, Sequence | np.ndarray) else ()
         if len(items) and all(isinstance(item, Mapping) for item in items):
             if image_parts(items) and not self.takes_images:

@@ -72,7 +72,7 @@ class Parts:
     setup: Setup
     image_reader: ImageReader | None = None
     survives_fork: bool = False
-    resources: ExitStack = field(default_factory=ExitStack)  # to close once the models have been dropped
+    resources: ExitStack = field(default_factory=ExitStack)  # all that closing the engine gives back
 
 
 def assemble(
@@ -119,7 +119,8 @@ def assemble(
         main.name, name, backend.name, described.weight_format, backend.device_name, backend.isa, threads
     )
     resources = ExitStack()
-    resources.callback(backend.close)
+    for used in {backend, draft_backend}:
+        resources.callback(used.close)
     if store:
         resources.callback(store.flush)
     survives_fork = backend.name == draft_backend.name == "native"

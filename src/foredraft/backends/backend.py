@@ -1,11 +1,12 @@
 """A back end as the loader sees it: it sizes a model from its config, and then loads it on a `Device`."""
 
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from foredraft.backends.device import Device
 from foredraft.backends.hardware import thread_count
@@ -26,6 +27,8 @@ from foredraft.models.heads.dflash import DFlashCheckpoint
 from foredraft.models.heads.head import Ends, HeadCheckpoint, Shape
 from foredraft.models.multimodal import has_causal_images, text_weights
 from foredraft.models.registry import read_config
+
+Loaded = TypeVar("Loaded")
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Backend(ABC):
 
     def __init__(self, options: BackendOptions) -> None:
         self.options, self.threads = options, thread_count(options.threads)
+        self._loaded: weakref.WeakSet[object] = weakref.WeakSet()
 
     @abstractmethod
     def memory(self) -> int: ...
@@ -79,16 +83,21 @@ class Backend(ABC):
     def load_head(self, checkpoint: HeadCheckpoint | DFlashCheckpoint, cache_tokens: int) -> Any:
         form = self.options.draft_weights or self.head_format
         if isinstance(checkpoint, DFlashCheckpoint):
-            return DFlashRunner(self.device, checkpoint, form, cache_tokens)
-        return HeadRunner(self.device, checkpoint, form, cache_tokens)
+            return self.own(DFlashRunner(self.device, checkpoint, form, cache_tokens))
+        return self.own(HeadRunner(self.device, checkpoint, form, cache_tokens))
 
     def load_assistant(self, checkpoint: AssistantCheckpoint, target: Any) -> AssistantRunner:
-        return AssistantRunner(
-            self.device, checkpoint, self.options.draft_weights or self.head_format, target
-        )
+        form = self.options.draft_weights or self.head_format
+        return self.own(AssistantRunner(self.device, checkpoint, form, target))
 
-    def close(self) -> None:  # noqa: B027
-        """Called once its models have been dropped."""
+    def own(self, model: Loaded) -> Loaded:
+        self._loaded.add(model)
+        return model
+
+    def close(self) -> None:
+        """Empties the models that it loaded, since an old request or a traceback may still refer to them."""
+        for model in self._loaded:
+            vars(model).clear()
 
 
 class ExactBackend(Backend):
@@ -152,7 +161,10 @@ class _FamilyModel:
     def load(self, cache_tokens: int, captures: Sequence[int]) -> TargetRunner:
         backend, weights = self._backend, self._weights
         backend.options.progress(f"Loading {self._checkpoint.name}")
-        return backend.load_model(self._checkpoint, self._config, weights, self._form, cache_tokens, captures)
+        model = backend.load_model(
+            self._checkpoint, self._config, weights, self._form, cache_tokens, captures
+        )
+        return backend.own(model)
 
     def image_reader(self) -> ImageReader | None:
         if not has_causal_images(self._checkpoint.config):

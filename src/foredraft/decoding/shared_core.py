@@ -10,12 +10,15 @@ from itertools import islice
 from foredraft.decoding.core import Core
 from foredraft.decoding.reply import Chunk
 from foredraft.decoding.request import Request
-from foredraft.errors import InputError
+from foredraft.errors import EngineError, InputError
+
+_CLOSED = "this engine has been closed; load another"
 
 
 class SharedCore:
     def __init__(self, core: Core, survives_fork: bool) -> None:
-        self._core, self._survives_fork = core, survives_fork
+        self._open_core: Core | None = core
+        self._max_batch, self._survives_fork = core.scheduler.max_batch, survives_fork
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
         self._stepping_thread: int | None = None
         self._process = os.getpid()
@@ -27,7 +30,7 @@ class SharedCore:
         try:
             while True:
                 # Every step scans the started requests, so only two batches of them start at a time.
-                for request in islice(waiting, 2 * self._core.scheduler.max_batch - len(unfinished)):
+                for request in islice(waiting, 2 * self._max_batch - len(unfinished)):
                     self.start(request, unfinished)
                     request.started = started
                 if not unfinished:
@@ -41,7 +44,7 @@ class SharedCore:
 
     def start(self, request: Request, unfinished: list[Request]) -> None:
         unfinished.append(request)
-        self._core.add(request)
+        self.require_open().add(request)
 
     def advance(self, unfinished: list[Request]) -> Iterator[tuple[Request, Chunk | BaseException]]:
         """Yields their chunks and errors, after one step if there are none. Ended requests are removed."""
@@ -50,7 +53,7 @@ class SharedCore:
             if not any(request.outbox or request.error for request in unfinished):
                 try:
                     self._stepping_thread = threading.get_ident()
-                    self._core.step()
+                    self.require_open().step()
                 finally:
                     self._stepping_thread = None
         for request in [request for request in unfinished if request.outbox or request.error]:
@@ -65,12 +68,14 @@ class SharedCore:
                 yield request, error
 
     def cancel(self, requests: Sequence[Request]) -> None:
+        if not (core := self._open_core):
+            return
         for request in requests:
-            self._core.cancel(request)
+            core.cancel(request)
         # Never wait here: the garbage collector may close a stream in the middle of a step.
         if requests and self._lock.acquire(blocking=False):
             try:
-                self._core.scheduler.sweep()
+                core.scheduler.sweep()
             finally:
                 self._lock.release()
 
@@ -78,8 +83,24 @@ class SharedCore:
     def between_steps(self) -> Iterator[None]:
         self._wait_for_turn()
         with self._lock:
-            self._core.scheduler.sweep()
+            self.require_open().scheduler.sweep()
             yield
+
+    def close(self) -> None:
+        """Waits for the current step, fails the unfinished requests, and lets go of the loop."""
+        self._wait_for_turn()
+        with self._lock:
+            core, self._open_core = self._open_core, None
+            if core:
+                for request in (*core.scheduler.running, *tuple(core.scheduler.waiting)):
+                    if not request.over:
+                        request.error = EngineError(_CLOSED)
+                core.scheduler.sweep()
+
+    def require_open(self) -> Core:
+        if not (core := self._open_core):
+            raise EngineError(_CLOSED)
+        return core
 
     def _wait_for_turn(self) -> None:
         if self._process != os.getpid():

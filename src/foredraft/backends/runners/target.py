@@ -12,8 +12,7 @@ from foredraft.cache.pages import PagedSequence
 from foredraft.checkpoints.weights import Tensor, Weights
 from foredraft.decoding.protocols import HotScores, Scores
 from foredraft.models.family import ModelConfig
-from foredraft.models.gemma4 import Gemma4Config
-from foredraft.models.heads.assistant import SharedKV
+from foredraft.models.heads.assistant import SharedKV, shared_kv_of
 from foredraft.models.ops import Value
 
 
@@ -59,11 +58,7 @@ class TargetRunner(Runner):
         return self.cache.states(slots_of(sequence, start, stop))
 
     def shared_kv(self) -> dict[bool, SharedKV]:
-        assert isinstance(self.config, Gemma4Config)
-        layers = enumerate(zip(self.config.attention, self.config.sliding, strict=True))
-        return {
-            slides: SharedKV(i, spec.kv_heads, spec.head_dim) for i, (spec, slides) in layers if spec.stores
-        }
+        return shared_kv_of(self.config)
 
     def _run(self, batch: Batch) -> Array:
         """The last layer's output for the wanted rows."""

@@ -1,5 +1,6 @@
 """The torch back end, as the loader sees it."""
 
+import gc
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,8 @@ class TorchBackend(Backend):
         return super().load_head(TransformersMtp(checkpoint) if foreign else checkpoint, cache_tokens)
 
     def close(self) -> None:
+        super().close()
+        gc.collect()  # transformers' models have cycles
         if self.placement.device.type != "cpu":
             getattr(torch, self.placement.device.type).empty_cache()
 
@@ -87,7 +90,7 @@ class TorchLoadable:
                 + (", though rarely" if self._dtype.itemsize > 2 else ""),
                 stacklevel=4,
             )
-        return self._adapted.kind(self._adapted.model, cache_tokens, captures)
+        return self._backend.own(self._adapted.kind(self._adapted.model, cache_tokens, captures))
 
     def image_reader(self) -> TorchImageReader | None:
         return (

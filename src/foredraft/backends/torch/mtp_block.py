@@ -13,6 +13,7 @@ from foredraft.models.family import ModelConfig
 from foredraft.models.heads.mtp import Mtp
 from foredraft.models.heads.mtp_checkpoint import UNNEEDED, MtpCheckpoint
 from foredraft.models.ops import Attention
+from foredraft.models.registry import family_of
 
 
 class TransformersMtp:
@@ -62,7 +63,7 @@ def _build(head: MtpCheckpoint, ops: TorchOps) -> Mtp[torch.Tensor]:
         ]
         return output[0]
 
-    centred = config.model_type.startswith(("qwen3_next", "qwen3_5"))
+    centred = bool((family := family_of(head.config.settings)) and family.mtp and family.mtp.centred_norms)
     return Mtp(ops, weights, names, block, head.output, config.rms_norm_eps, centred)
 
 

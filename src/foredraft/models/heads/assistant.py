@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from foredraft.checkpoints.checkpoint import Description
 from foredraft.checkpoints.weights import Tensor, Weights, list_tensors
 from foredraft.errors import InputError
+from foredraft.models.family import ModelConfig
 from foredraft.models.gemma4 import MODEL_TYPES, Gemma4Config, Gemma4Layer, read_gemma4_config
 from foredraft.models.heads.head import Ends, Shape, require_fit
 from foredraft.models.ops import FullAttention, Ops, Value
@@ -23,6 +24,13 @@ class SharedKV(NamedTuple):
     layer: int
     kv_heads: int
     head_dim: int
+
+
+def shared_kv_of(target: ModelConfig) -> dict[bool, SharedKV]:
+    """A Gemma 4's last such layers, by whether they have a sliding window."""
+    assert isinstance(target, Gemma4Config)
+    layers = enumerate(zip(target.attention, target.sliding, strict=True))
+    return {slides: SharedKV(i, spec.kv_heads, spec.head_dim) for i, (spec, slides) in layers if spec.stores}
 
 
 @dataclass(frozen=True)
