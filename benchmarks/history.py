@@ -12,7 +12,7 @@ from benchmarks.common import AUTO, LARGE, MEDIUM, PLAIN, SMALL, Options, Result
 from benchmarks.workloads import WORKLOADS
 from foredraft import Engine, Reply, Sampling, Speculation
 from foredraft.drafters.history import HistoryDrafter
-from foredraft.drafters.suffix_index import SuffixIndex
+from foredraft.drafters.text_index import TextIndex
 from foredraft.loading import LoadOptions, Parts, assemble
 
 GREEDY = Sampling(0, max_tokens=128)
@@ -93,10 +93,10 @@ def index_of(tokens: int) -> Result:
     texts = (np.random.default_rng(0).zipf(1.2, (tokens // 1000 + 1, 999)) % 49152).tolist()
     new = texts.pop()
 
-    def build() -> SuffixIndex:
-        index = SuffixIndex()
+    def build() -> TextIndex:
+        index = TextIndex(tokens)
         for text in texts:
-            index.add([text], tokens)
+            index.add(text)
         return index
 
     result = {"build_seconds": timed(build)}

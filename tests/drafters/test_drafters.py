@@ -1,12 +1,14 @@
 """The lookup drafters and the depth policies."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from support.toy import ToyEngine, ToyTarget
 
 from foredraft import Sampling, Speculation
 from foredraft.decoding.planning.policies import Adaptive, DepthPolicy, Tiers
-from foredraft.drafters.ngram import NgramDrafter, NgramIndex
+from foredraft.drafters.ngram import NgramDrafter
 from foredraft.drafters.prediction import PredictionDrafter
 
 FILE = np.random.default_rng(0).integers(1, 40, 200).tolist()
@@ -49,28 +51,22 @@ def test_ngrams_draw_on_the_prompt_and_the_output():
     assert sum(twice[:200]) < 20 and sum(twice[200:]) > 160
 
 
-def test_ngrams_prefer_the_longest_match():
-    index = NgramIndex()
-    index.catch_up([1, 2, 3, 4, 9, 3, 5])
-    assert index.guess((7, 2, 3)).tokens == [4]
-    assert index.guess((7, 7, 3)).tokens == [5]
-    assert index.guess((7,)) is None
-
-
-def test_ngram_work_is_linear_even_in_a_text_of_one_token():
-    class Counted(list):
-        reads = 0
-
-        def __getitem__(self, index):
-            item = super().__getitem__(index)
-            self.reads += len(item) if isinstance(index, slice) else 1
-            return item
-
-    index, tokens = NgramIndex(), Counted()
-    for _ in range(3000):
-        tokens.append(7)
-        index.catch_up(tokens)
-    assert tokens.reads < 40 * len(tokens)
+def test_ngrams_keep_within_their_budget_however_long_the_prompt(monkeypatch):
+    monkeypatch.setattr("foredraft.drafters.ngram.MAX_TOKENS", 500)
+    prompt = [*np.random.default_rng(1).integers(1, 40, 1500).tolist(), *FILE]
+    tracemalloc.start()
+    try:
+        engine = ToyEngine(
+            ToyTarget(lambda tokens: np.eye(50)[FILE[len(tokens) - 1700]], 50), [NgramDrafter()]
+        )
+        request = engine.add(prompt, Sampling(0, max_tokens=200), Speculation())
+        while request.stats.output_tokens < 100:
+            request.outbox.clear()
+            engine.core.step()
+        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*text_index.py")])
+    finally:
+        tracemalloc.stop()
+    assert 500 < sum(trace.size for trace in held.traces) < 500 * 70 and request.stats.accepted > 80
 
 
 def depths(policy, accepted_counts):

@@ -21,17 +21,17 @@ from foredraft.drafters.corpus_files import read_corpus
 from foredraft.drafters.history import HistoryDrafter
 from foredraft.drafters.history_file import FILE_NAME, HistoryFile
 from foredraft.drafters.ngram import NgramDrafter
-from foredraft.drafters.suffix_index import SuffixIndex
+from foredraft.drafters.text_index import TextIndex
 
 TEXT = np.random.default_rng(0).permutation(300).tolist()
 SEEDED = Sampling(seed=3, max_tokens=60, ignore_eos=True)
 FIXED = Speculation("fixed", depth=8, ngram=False)
 
 
-def index_of(*texts, limit=10**6):
-    index = SuffixIndex()
+def index_of(*texts, capacity=10**4):
+    index = TextIndex(capacity)
     for text in texts:
-        index.add([text], limit)
+        index.add(text)
     return index
 
 
@@ -56,13 +56,24 @@ def test_continuations_are_counted_and_a_longer_match_is_surer():
     assert chances[0] < 0.2 < chances[1] < 0.95 < chances[2] < 1
 
 
-def test_building_is_linear_and_the_oldest_tokens_go_at_the_limit(monkeypatch):
-    linked, link = [], SuffixIndex._link
-    monkeypatch.setattr(SuffixIndex, "_link", lambda *call: linked.append(call[2] - call[1]) or link(*call))
-    texts = np.arange(20_000).reshape(-1, 100).tolist()
-    index = index_of(*texts, limit=5000)
-    assert 3750 <= index.size <= 5000 and sum(linked) < 7 * 20_000  # a rebuild each time would be 50
-    assert index.guess([150]) is None and index.guess([19_000]).tokens == [19_001]
+@given(seed=st.integers(0, 999))
+def test_a_full_index_knows_just_the_newest_tokens_and_each_owner_just_its_own(seed):
+    draw, index, texts = random.Random(seed), TextIndex(300), []
+    for number in range(30):
+        texts.append(
+            (draw.choice([0, 1, 2**32, 2**63]), range(number * 99, number * 99 + draw.randrange(2, 99)))
+        )
+        index.add(texts[-1][1], texts[-1][0])
+    age = 0
+    for owner, text in reversed(texts):
+        for asker in (0, 1, 2**32, 2**63):
+            guesses = [index.guess(text[:end], asker) for end in range(1, len(text))]
+            assert all(guess.tokens == [text[at]] for at, guess in enumerate(guesses, 1) if guess)
+            if asker != owner or age > 300:
+                assert not any(guesses)
+            elif age + len(text) < 300:
+                assert guesses.count(None) <= 2  # where the ring wraps round
+        age += len(text) + 1
 
 
 class Reciter:
@@ -99,14 +110,14 @@ def test_one_tenants_text_leaves_no_trace_in_anothers_drafts():
 
 
 def test_history_is_bounded_over_all_tenants_and_a_chats_turns_are_kept_once():
-    reciter = Reciter(max_tokens=1000)
+    reciter = Reciter(max_tokens=500)
     for tenant in range(8):
         reciter.ask(TEXT[:90], TEXT[90:99], tenant)
     assert [bool(reciter.ask(TEXT[:90], TEXT[90:99], tenant).drafted) for tenant in (7, 0)] == [True, False]
     reciter, chat = Reciter(), np.random.default_rng(1).integers(0, 300, 1900).tolist()
     for end in range(200, 1900, 200):
         reciter.ask(chat[:end], chat[end : end + 3])
-    assert reciter.history._indexes[0].size < 2 * 1800
+    assert reciter.history._index._end < 2 * 1800
 
 
 def on_disk(folder, encode=lambda text: [1]):
@@ -114,18 +125,18 @@ def on_disk(folder, encode=lambda text: [1]):
 
 
 def test_history_survives_a_restart_for_its_own_tenant_and_tokenizer(tmp_path):
-    on_disk(tmp_path).ask(TEXT[:9], TEXT[9:60], tenant=2**63 + 1)
+    on_disk(tmp_path).ask(TEXT[:9], TEXT[9:60], tenant=2**127 + 1)
     assert (tmp_path / FILE_NAME).stat().st_mode & 0o777 == 0o600
-    assert not on_disk(tmp_path, lambda text: [2]).ask(TEXT[:9], TEXT[9:60], tenant=2**63 + 1).drafted
+    assert not on_disk(tmp_path, lambda text: [2]).ask(TEXT[:9], TEXT[9:60], tenant=2**127 + 1).drafted
     assert not on_disk(tmp_path).ask(TEXT[:9], TEXT[9:60]).drafted
-    assert on_disk(tmp_path).ask(TEXT[:9], TEXT[9:60], tenant=2**63 + 1).accepted > 40
+    assert on_disk(tmp_path).ask(TEXT[:9], TEXT[9:60], tenant=2**127 + 1).accepted > 40
 
 
 def test_the_file_is_bounded(tmp_path):
     file = HistoryFile(tmp_path, lambda text: [1])
     for first in range(30):
-        file.append(0, np.arange(first, first + 99, dtype=np.int32), limit=1000)
-    assert [text[0] for text in file.load()[0]] == list(range(22, 30))
+        file.append(0, range(first, first + 99), limit=1000)
+    assert [text[0] for _, text in file.load()] == list(range(22, 30))
 
 
 @pytest.mark.filterwarnings("ignore:some history was not kept")
@@ -135,8 +146,7 @@ def test_flipped_bytes_lose_texts_but_never_change_one(tmp_path):
     for place in [at for at, byte in enumerate(whole) if byte or at < 100]:
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
         file = HistoryFile(tmp_path, lambda text: [1])
-        loaded = {tenant: [text.tolist() for text in texts] for tenant, texts in file.load().items()}
-        assert loaded in ({}, {5: [TEXT[:60]]})
+        assert list(file.load()) in ([], [(5, TEXT[:60])])
         file.append(5, np.array([1], np.int32), 1000)
     path.write_bytes(b"not a database" * 99)
     on_disk(tmp_path).ask(TEXT[:9], TEXT[9:60])
@@ -179,7 +189,7 @@ def test_two_writers_that_are_killed_leave_only_whole_texts(tmp_path, disk):
         for writer in writers:
             writer.kill()
             writer.communicate()
-    texts = HistoryFile(tmp_path, lambda text: [1]).load()[0]
+    texts = [text for _, text in HistoryFile(tmp_path, lambda text: [1]).load()]
     assert texts and all(len(text) == 999 and len(set(text)) == 1 for text in texts)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from foredraft.decoding.drafter import Drafter, Frontier
 from foredraft.decoding.node import Guess
-from foredraft.drafters.suffix_index import SuffixIndex
+from foredraft.drafters.text_index import TextIndex
 from foredraft.errors import InputError
 
 MAX_TOKENS = 2_000_000
@@ -21,14 +21,16 @@ class CorpusDrafter(Drafter):
         limit: int = MAX_TOKENS,
     ) -> None:
         """`texts` are files' names and contents."""
-        self._index = SuffixIndex()
+        self._index, room = TextIndex(limit), limit
         for name, text in texts:
-            tokens, room = encode(text), limit - self._index.size - 1
-            self._index.add([tokens[:room]] if tokens and room > 0 else [], limit)
-            if len(tokens) > room:
+            tokens = encode(text)
+            if fitting := tokens[: max(room - 1, 0)]:
+                self._index.add(fitting)
+                room -= len(fitting) + 1
+            if len(fitting) < len(tokens):
                 warnings.warn(f"the corpus is cut at {limit:,} tokens, in {name}", stacklevel=1)
                 break
-        if not self._index.size:
+        if room == limit:
             raise InputError("the corpus has no text: its files are all empty, binary, hidden or ignored")
 
     def propose(self, frontier: Frontier) -> list[Guess | None]:

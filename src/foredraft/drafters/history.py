@@ -1,53 +1,38 @@
 """Guesses from the prompts and replies of earlier requests."""
 
-import numpy as np
-
 from foredraft.decoding.drafter import Drafter, Frontier
 from foredraft.decoding.node import Guess
 from foredraft.decoding.request import Request
-from foredraft.drafters.history_file import HistoryFile, Tokens
-from foredraft.drafters.suffix_index import LONGEST_MATCH, SuffixIndex
+from foredraft.drafters.history_file import HistoryFile
+from foredraft.drafters.text_index import LONGEST_MATCH, TextIndex
 
 MAX_TOKENS = 1_000_000  # of all tenants together
-_LEAST_CHARGE = 256  # tokens' worth of memory that even an empty index takes
+_OWNERS = 2**64  # a tenant is a hash, so any 64 of its bits tell it from the others
 
 
 class HistoryDrafter(Drafter):
-    """Each tenant has an index of its own, so one's text cannot show in another's drafts."""
+    """Each tenant owns its texts in the index, so one's cannot show in another's drafts."""
 
     name = "history"
 
     def __init__(self, file: HistoryFile | None = None, max_tokens: int = MAX_TOKENS) -> None:
-        self._file, self._max_tokens = file, max_tokens
-        self._indexes: dict[int, SuffixIndex] = {}  # by tenant, least recently used first
-        self._charged = 0
-        for tenant, texts in (file.load() if file else {}).items():
-            self._remember(tenant, texts)
+        self._file, self._max_tokens, self._index = file, max_tokens, TextIndex(max_tokens)
+        for tenant, text in file.load() if file else ():
+            self._index.add(text, tenant % _OWNERS)
 
     def propose(self, frontier: Frontier) -> list[Guess | None]:
-        guesses = []
-        for tree, nodes in frontier:
-            index = self._indexes.get(tree.request.tenant)
-            guesses += [index.guess_after(tree.request.tokens, node) if index else None for node in nodes]
-        return guesses
+        return [
+            self._index.guess_after(tree.request.tokens, node, tree.request.tenant % _OWNERS)
+            for tree, nodes in frontier
+            for node in nodes
+        ]
 
     def release(self, request: Request) -> None:
         if not request.over or request.error:
             return
         # A chat's turn repeats the turns before it. Of those, only enough to match by is kept again.
-        index = self._indexes.get(request.tenant)
-        start = max(index.known_prefix(request.tokens) - LONGEST_MATCH, 0) if index else 0
-        text = np.array(request.tokens[start:], np.int32)
-        self._remember(request.tenant, [text])
+        known = self._index.known_prefix(request.tokens, request.tenant % _OWNERS)
+        text = request.tokens[max(known - LONGEST_MATCH, 0) :]
+        self._index.add(text, request.tenant % _OWNERS)
         if self._file:
             self._file.append(request.tenant, text, self._max_tokens)
-
-    def _remember(self, tenant: int, texts: list[Tokens]) -> None:
-        if index := self._indexes.pop(tenant, None):
-            self._charged -= index.size + _LEAST_CHARGE
-        index = index or SuffixIndex()
-        index.add(texts, limit=self._max_tokens)
-        while self._indexes and self._charged + index.size > self._max_tokens:
-            self._charged -= self._indexes.pop(next(iter(self._indexes))).size + _LEAST_CHARGE
-        self._indexes[tenant] = index
-        self._charged += index.size + _LEAST_CHARGE

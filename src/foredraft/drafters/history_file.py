@@ -12,9 +12,6 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
-
-Tokens = NDArray[np.int32]
 
 FILE_NAME = "history-v1.sqlite"
 _SAMPLE = 'Foredraft keeps 1,234 tokens:\n    def f(x): return "naïve 語"'
@@ -33,19 +30,16 @@ class HistoryFile:
         self._path, self._prefix = folder / FILE_NAME, f"{vocabulary} ".encode()
         self._warned = False
 
-    def load(self) -> dict[int, list[Tokens]]:
-        """Each tenant's texts, oldest first."""
-        texts: dict[int, list[Tokens]] = {}
+    def load(self) -> Iterator[tuple[int, list[int]]]:
+        """Each text with its tenant, oldest first."""
         with self._sparing_the_reply(), self._connect() as database:
-            for owner, data, crc in database.execute(_SELECT):
+            for owner, data, crc in database.execute(_SELECT).fetchall():
                 if owner and data and crc == zlib.crc32(owner + data) and owner.startswith(self._prefix):
-                    tenant = int(owner.removeprefix(self._prefix))
-                    texts.setdefault(tenant, []).append(np.frombuffer(data, "<i4"))
-        return texts
+                    yield int(owner.removeprefix(self._prefix)), np.frombuffer(data, "<i4").tolist()
 
-    def append(self, tenant: int, text: Tokens, limit: int) -> None:
+    def append(self, tenant: int, text: Sequence[int], limit: int) -> None:
         """Drops the oldest texts, so that a run starts with room to add to them."""
-        owner, data = self._prefix + str(tenant).encode(), text.astype("<i4").tobytes()
+        owner, data = self._prefix + str(tenant).encode(), np.array(text, "<i4").tobytes()
         with self._sparing_the_reply(), self._connect() as database, database:
             end = database.execute(_INSERT, (len(text) + 1, owner, data, zlib.crc32(owner + data))).lastrowid
             database.execute("DELETE FROM texts WHERE end <= ? - ?", (end, limit * 3 // 4))

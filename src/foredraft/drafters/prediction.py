@@ -1,7 +1,5 @@
 """Guesses that the reply follows a text that the caller expects, and finds its place again after an edit."""
 
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -23,37 +21,35 @@ class Place(NamedTuple):
 
 class Alignment:
     def __init__(self, expected: Sequence[int]) -> None:
-        self._expected = expected
-        self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for length in _ANCHORS:
-            for end in range(length, len(expected)):
-                self._ends[tuple(expected[end - length : end])].append(end)
+        self._expected = "".join(map(chr, expected))  # a character for each token, so that `find` searches it
 
     def advance(self, place: Place, recent: tuple[int, ...]) -> Place:
         """The place after one more token, the last of `recent`."""
-        follows = place.next < len(self._expected) and self._expected[place.next] == recent[-1]
+        expected, ending = self._expected, "".join(map(chr, recent[-_ANCHORS[0] :]))
+        follows = expected.startswith(ending[-1], place.next)
         onward = Place(place.next + 1, place.run + 1) if follows else Place(place.next, 0)
         for length in _ANCHORS:  # a longer match elsewhere beats a shorter one here
-            if length <= onward.run:
-                break
-            if length <= len(recent) and (ends := self._ends.get(recent[-length:])):
-                after = bisect_left(ends, place.next)
-                nearest = min(
-                    ends[max(after - 1, 0) : after + 1],
-                    key=lambda end: max(end - place.next, (place.next - end) * _BACKWARD_PENALTY),
-                )
-                if abs(nearest - place.next) <= 8 * length**4:  # a short match far away is chance
-                    return Place(nearest, length)
+            if onward.run < length <= len(ending) and (end := self._nearest(ending[-length:], place.next)):
+                return Place(end, length)
         return onward
+
+    def _nearest(self, anchor: str, here: int) -> int:
+        """Where the nearest match ends, or 0 if there is none."""
+        length = len(anchor)
+        reach = 8 * length**4  # a short match far away is chance
+        ahead = self._expected.find(anchor, max(here - length, 0), min(here + reach, len(self._expected) - 1))
+        behind = self._expected.rfind(anchor, max(here - reach - length, 0), max(here - 1, 0))
+        ends = [start + length for start in (behind, ahead) if start >= 0]
+        return min(ends, key=lambda end: max(end - here, (here - end) * _BACKWARD_PENALTY), default=0)
 
     def guess(self, place: Place) -> Guess | None:
         if place.run == 0:  # the reply has inserted something, or replaced a token
-            tokens = list(dict.fromkeys(self._expected[place.next : place.next + 2]))
+            tokens = list(dict.fromkeys(map(ord, self._expected[place.next : place.next + 2])))
             return Guess(tokens, [_RELIABILITY[0]] * len(tokens)) if tokens else None
         if place.next == len(self._expected):
             return None
         reliability = _RELIABILITY[min(place.run, len(_RELIABILITY) - 1)]
-        return Guess([self._expected[place.next]], [reliability])
+        return Guess([ord(self._expected[place.next])], [reliability])
 
 
 class _Follower:
@@ -89,7 +85,7 @@ class PredictionDrafter(Drafter):
         self._followers: dict[Request, _Follower] = {}
 
     def prepare(self, requests: Sequence[Request], most_tokens: int | None = None) -> None:
-        """Indexes the prediction of these requests once, on the caller's thread, so that no pass waits."""
+        """Tokenizes the prediction of these requests once, on the caller's thread, so that no pass waits."""
         if requests and (text := requests[0].speculation.prediction):
             self._alignments.update(dict.fromkeys(requests, Alignment(self._encode(text)[:most_tokens])))
 
