@@ -42,6 +42,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*lines are skipped")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("separator", ",;\t|")
 def test_every_layout_gives_the_same_prompts(tmp_path, layout, separator):
@@ -70,7 +71,12 @@ CELLS = st.text(st.sampled_from(list('ab ,;|\t\n"é')), max_size=6)
 
 @given(st.lists(st.tuples(CELLS, CELLS), max_size=4), st.sampled_from(",;\t|"))
 def test_whatever_a_spreadsheet_saves_comes_back(rows, separator):
-    found = [row for _, row in read_table(saved([("x", "y"), *rows], separator), "it", ["x"])]
+    try:
+        found = [row for _, row in read_table(saved([("x", "y"), *rows], separator), "it", ["x"])]
+    except InputError as error:
+        assert "two ways" in str(error) and separator == "\t"
+        assert any({"\t", "\n"} <= set(cell) for row in rows for cell in row)
+        return
     assert found == [{"x": x, "y": y} for x, y in rows if (x + y).strip()]
 
 
@@ -96,6 +102,14 @@ def test_a_template_takes_any_name_and_literal_braces(template, prompt):
         ("a.csv", "id,review\n1,a", "{{review}}", "names no column"),
         ("a.csv", "review,Review\na,b", "{review}", "two columns"),
         ("a.csv", 'id,review\n1,"a\n2,b\n3,"c"', "{review}", "line 2: a quoted cell"),
+        (
+            "a.csv",
+            "review\nGood\nReview, please\nYes, do",
+            "{review}",
+            "two ways: as one column under line 1",
+        ),
+        ("a.tsv", 'id\treview\n1\t"a\n2\tb\n3\tc"\n4\td', "{review}", "lines 2 to 4 can be read in two ways"),
+        ("a.tsv", 'review\n"a\nb\n12"', "{review}", "lines 2 to 4 can be read in two ways"),
         ("a.csv", "id,review\n", "{review}", "no prompts"),
         ("a.xlsx", "PK", "{review}", "save it as CSV"),
     ],
@@ -104,6 +118,23 @@ def test_a_bad_table_is_named_before_the_model_loads(tmp_path, name, text, templ
     (tmp_path / name).write_text(text)
     flags = ("--input", tmp_path / name, *(("--template", template) if template else ()))
     assert cause in run_here("generate", "--model", "/not/loaded", *flags, status=2).stderr
+
+
+@pytest.mark.filterwarnings("error")
+@given(
+    st.lists(
+        st.sampled_from(["Word", "word", "Word, or phrase", "a;word", "a b", "a"]), min_size=1, max_size=6
+    )
+)
+def test_no_row_of_a_lone_column_is_taken_for_its_header(rows):
+    found = read_table("\n".join(["word", *rows, *["plain"] * len(rows)]), "it", ["word"])
+    assert [row["word"] for _, row in found] == [*rows, *["plain"] * len(rows)]
+
+
+def test_skipped_lines_are_named():
+    with pytest.warns(UserWarning) as seen:
+        assert len(list(read_table("Sales\nby us\n\nid,x\n1,a\nID,X\n2,b", "it", ["x"]))) == 2
+    assert [str(w.message).split(" as ")[1] for w in seen] == ["titles: 1, 2", "repeats of the header: 6"]
 
 
 def test_a_bad_row_is_that_rows_error(tmp_path):

@@ -5,6 +5,7 @@ import io
 import re
 import sys
 import unicodedata
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -56,7 +57,12 @@ def read_table(text: str, source: str, wanted: Collection[str]) -> Iterator[tupl
     keys = [column_key(cell) for cell in header.cells]
     if twice := [name for name in wanted if keys.count(column_key(name)) > 1]:
         raise InputError(f'{source}, line {header.line}: two columns are named "{twice[0]}"; rename one')
-    rows = [row for row in _checked_rows(text, source, header) if [*map(column_key, row[1])] != keys]
+    rows = _checked_rows(text, source, header)
+    # Under a lone name, a row that spells it is far likelier to be data than a second header.
+    if sum(map(bool, keys)) > 1:
+        repeats = {line for line, cells in rows if [*map(column_key, cells)] == keys}
+        _warn_of_skipped(source, sorted(repeats), "repeats of the header")
+        rows = [(line, cells) for line, cells in rows if line not in repeats]
     # A spreadsheet pads rows with empty cells, and those columns are dropped.
     used = [
         at for at, key in enumerate(keys) if key or any("".join(row[at : at + 1]).strip() for _, row in rows)
@@ -110,20 +116,45 @@ def _rows(text: str, separator: str, **dialect: int | bool) -> Iterator[tuple[in
         ) from None
 
 
+def _warn_of_skipped(source: str, lines: Sequence[int], taken_for: str) -> None:
+    if lines:
+        listed = ", ".join(map(str, lines))
+        warnings.warn(f"{source}: these lines are skipped as {taken_for}: {listed}", stacklevel=1)
+
+
+def _from_line(text: str, line: int) -> str:
+    """Blanks the lines above, since a title may hold anything."""
+    return "\n" * (line - 1) + text.split("\n", line - 1)[-1]
+
+
+def _is_spaced(text: str, header: _Header) -> bool:
+    """Whether a space follows a separator in the header, as it does in typed tables and in prose."""
+    return len(header.cells) > 1 and f"{header.separator} " in text.split("\n", header.line)[header.line - 1]
+
+
 def _checked_rows(text: str, source: str, header: _Header) -> list[tuple[int, list[str]]]:
     """The rows below the header. A stray quote would swallow the rows after it, so it is an error."""
-    below = "\n" * (header.line - 1) + text.split("\n", header.line - 1)[-1]  # a title may hold anything
-    spaced = len(header.cells) > 1 and bool(
-        re.match(rf".*{re.escape(header.separator)} ", below.lstrip("\n"))
-    )
+    below, width = _from_line(text, header.line), len(header.cells)
+    # Many programs write tabs with no quoting at all.
+    has_tabs = header.separator == "\t" or (width == 1 and source.lower().endswith((".tsv", ".tab")))
+    unquoted = list(_rows(below, header.separator, quoting=csv.QUOTE_NONE))[1:] if has_tabs else []
+    fits_unquoted = has_tabs and all(min(width, 2) <= len(cells) <= width for _, cells in unquoted)
     try:
-        return list(_rows(below, header.separator, strict=True, skipinitialspace=spaced))[1:]
+        rows = list(_rows(below, header.separator, strict=True, skipinitialspace=_is_spaced(text, header)))[
+            1:
+        ]
     except InputError as error:
-        if header.separator == "\t":  # many programs write tabs with no quoting at all
-            rows = list(_rows(below, "\t", quoting=csv.QUOTE_NONE))
-            if all(len(cells) == len(header.cells) for _, cells in rows):
-                return rows[1:]
+        if has_tabs and all(len(cells) == width for _, cells in unquoted):
+            return unquoted
         raise InputError(f"{source}, {error}") from None
+    for line, cells in rows if fits_unquoted else ():
+        if any("\n" in cell and (width == 1 or "\t" in cell) for cell in cells):
+            last = line + "".join(cells).count("\n")
+            raise InputError(
+                f"{source}, lines {line} to {last} can be read in two ways: as one row with a quoted cell, "
+                "or as a row each, whose quotes are text; save the table as CSV, which says which"
+            )
+    return rows
 
 
 def _headers(text: str, rows: int) -> list[_Header]:
@@ -148,12 +179,36 @@ def _find_header(text: str, source: str, wanted: Collection[str]) -> _Header:
         return filled < 2, header.line, -filled
 
     headers = sorted(_headers(text, HEADER_WITHIN_ROWS), key=rank)
-    if found := next((header for header in headers if not missing(wanted, header.cells)), None):
+    if fitting := [header for header in headers if not missing(wanted, header.cells)]:
+        found = _title_or_header(text, source, min(fitting, key=lambda header: header.line), fitting[0])
+        above = [header for header in headers if header.separator == found.separator]
+        _warn_of_skipped(source, sorted(row.line for row in above if row.line < found.line), "titles")
         return found
     if not headers:
         raise InputError(f"{source} holds no prompts")
     nearest = min(headers, key=lambda header: len(missing(wanted, header.cells)))
     raise missing_columns(source, wanted, [cell.strip() for cell in nearest.cells if cell.strip()])
+
+
+def _title_or_header(text: str, source: str, first: _Header, wider: _Header) -> _Header:
+    """Chooses between a lone name, and a later row that holds it among other cells.
+
+    "comment" may be the title of a table, or the header of a column that holds "Comment, or question".
+    """
+    if first.line == wider.line:
+        return wider
+    rows = islice(_rows(_from_line(text, wider.line), wider.separator), 1, HEADER_WITHIN_ROWS)
+    widths = [len(cells) for _, cells in rows]
+    if 2 * widths.count(1) >= len(widths):
+        return first
+    set_apart = not text.split("\n", wider.line)[wider.line - 2].strip(f' "{wider.separator}')
+    if set_apart or not _is_spaced(text, wider):
+        return wider
+    raise InputError(
+        f"{source} can be read in two ways: as one column under line {first.line}, or as a table whose "
+        f"header is line {wider.line}; put that line in double quotes if it is a row, or else delete the "
+        "lines above it"
+    )
 
 
 def missing_columns(source: str, wanted: Collection[str], present: Sequence[str]) -> InputError:
