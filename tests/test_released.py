@@ -1,139 +1,134 @@
-"""What version 0.1.0 promised: its names, arguments, flags and routes, and the files that it stored."""
+"""What the releases promised: their docs' examples and names, and the files that they stored."""
 
+import dataclasses
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
 from support import PLAIN, ROOT, make_checkpoint, need
 from support.answer_files import answers, write
-from support.commands import run
+from support.commands import run, run_here
 from support.serving import in_a_thread, wait_for
 
-import foredraft
 from foredraft import Engine, Sampling, Speculation
-from foredraft.cli.main import main
 from foredraft.jobs.bench import report
 
-RELEASE = "fc4546c"
-# New arguments may follow these. Those after a star could only be given by name.
-SIGNATURES = {
-    "Engine.load": "model draft=None backend='auto' weights=None threads=None * device=None "
-    "draft_weights=None cache_tokens=None progress",
-    "Engine.encode": "self prompt chat_template_kwargs=None",
-    "Engine.generate": "self prompt sampling=None speculation=None * chat_template_kwargs=None",
-    "Engine.stream": "self prompt sampling=None speculation=None * chat_template_kwargs=None",
-    "Engine.generate_batch": "self prompts sampling=None speculation=None * chat_template_kwargs=None",
-    "Engine.requests": "self prompt samplings speculation chat_template_kwargs",
-    "Engine.clear_cache": "self",
-    "Sampling": "temperature=1.0 top_k=None top_p=1.0 min_p=0.0 seed=None max_tokens=None min_tokens=0 "
-    "stop=() stop_token_ids=() ignore_eos=False repetition_penalty=1.0 presence_penalty=0.0 "
-    "frequency_penalty=0.0 logit_bias logprobs=None json_schema=None regex=None stop_check=None grammar=None",
-    "Speculation": "policy='auto' depth=None width=None max_rows ngram=True prediction=None "
-    "min_probability=0.0 min_logit_gap=0.0 min_acceptance=0.4 draft_temperature=None draft_top_k draft_top_p "
-    "acceptance='exact'",
-    "Reply": "text token_ids finish_reason logprobs drafted_by seed stats",
-    "Chunk": "token_ids pieces logprobs drafted_by reply drafted=0",
-    "TokenLogprobs": "logprob top",
-    "Guess": "tokens probabilities confidence=None drawn_from=None",
-    "Node.path": "self",
-    "Drafter.propose": "self frontier",
-    "Drafter.serves": "self request",
-    "Drafter.can_follow": "self node",
-    "Drafter.cost": "self rows context requests=1",
-    "Drafter.backlog": "self request",
-    "Drafter.read_prompt": "self request",
-    "Drafter.commit": "self tree path",
-    "Drafter.release": "self request",
-    "Drafter.clear_cache": "self",
-}
-STATS = """prompt_tokens cached_tokens output_tokens rounds drafted accepted rejected bonus target_passes
-draft_passes tokens_per_round tokens_per_second acceptance_by_depth drafted_by accepted_by stops seconds
-first_token_seconds decode_seconds mean_top_probability mean_logit_gap"""
-_ENGINE_FLAGS = """model draft backend device weights draft-weights threads cache-tokens temperature top-k
-top-p min-p seed max-tokens min-tokens stop stop-token-ids ignore-eos repetition-penalty presence-penalty
-frequency-penalty logit-bias policy depth width max-rows ngram no-ngram prediction prediction-file
-min-probability min-logit-gap min-acceptance draft-temperature draft-top-k draft-top-p acceptance"""
-_REPLY_FLAGS = f"{_ENGINE_FLAGS} logprobs json-schema regex grammar"
-_CHAT_FLAGS = f"{_REPLY_FLAGS} system chat-template-kwargs image colour color profile"
-FLAGS = {
-    "generate": f"{_CHAT_FLAGS} raw json input output",
-    "chat": _CHAT_FLAGS,
-    "bench": f"{_REPLY_FLAGS} prompts limit json plot",
-    "serve": f"{_ENGINE_FLAGS} host port api-key served-model-name max-queue replicas ray-address",
-    "train": "model out data kind heads minutes tokens epochs weights threads seed overwrite json",
-    "export": "model format out overwrite json",
-}
+RELEASES = {"0.1.0": "fc4546c", "0.2.0": "cd338ab"}
+LATEST = "0.2.0"
 CHAIN = Speculation("fixed", depth=3, ngram=False)
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_released_arguments_keep_their_places_and_defaults(name):
-    owner, _, method = name.partition(".")
-    function = getattr(getattr(foredraft, owner), method) if method else getattr(foredraft, owner)
-    today = dict(inspect.signature(function).parameters)
-    in_order, _, by_name = (part.split() for part in SIGNATURES[name].partition("*"))
-    positional = [key for key, p in today.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
-    assert positional[: len(in_order)] == [argument.split("=")[0] for argument in in_order]
-    for key, _, default in (argument.partition("=") for argument in in_order + by_name):
-        parameter = today.pop(key)
-        assert not default or repr(parameter.default) == default
-    assert all(added.default is not added.empty for added in today.values())
+@cache
+def released_text(*paths):
+    shown = subprocess.run(
+        ["git", "show", *(f"{RELEASES[LATEST]}:{path}" for path in paths)], cwd=ROOT, capture_output=True
+    )
+    need(not shown.returncode, "the Git history")
+    return shown.stdout.decode()
 
 
-def test_released_names_and_fields(engine):
-    names = "Chunk Drafter Engine Frontier Guess InputError Node Reply Sampling Speculation Stats Tree"
-    assert {*names.split(), "TokenLogprobs"} <= set(foredraft.__all__)
-    assert issubclass(foredraft.InputError, ValueError)
+def names_in_table(page, heading):
+    """Those in the first column."""
+    table = released_text(f"docs/{page}.md").split(f"\n| {heading} |")[1].split("\n\n")[0]
+    return {
+        name
+        for cell in re.findall(r"^\| (.*?) \|", table, re.MULTILINE)
+        for name in re.findall(r"`(\w+)`", cell)
+    }
+
+
+@pytest.mark.parametrize("path", ["README.md", "docs/library.md", "docs/structured-output.md"])
+def test_released_python_examples_run(path):
+    (example,) = re.findall(r"```python\n(.*?)```", released_text(path), re.DOTALL)
+    exec(re.sub(r"SmolLM2-(1\.7B|360M)", "SmolLM2-135M", example), names := {})
+    assert names["reply"].text
+
+
+def test_the_released_example_drafter_runs():
+    exec(released_text("examples/alphabet_drafter.py"), names := {})
+    assert names["reply"].token_ids == names["plain"].token_ids and names["reply"].stats.accepted > 5
+
+
+def test_the_names_in_the_released_tables_remain(engine):
     *_, chunk = engine.stream("a", Sampling(max_tokens=3))
-    reply = chunk.reply
-    assert isinstance(chunk.text, str) and len(chunk.from_draft) == len(chunk.token_ids)
-    assert {*SIGNATURES["Reply"].split(), "from_draft"} <= reply.to_dict().keys()
-    assert set(STATS.split()) <= reply.stats.to_dict().keys() & set(dir(reply.stats))
-    assert {"prompt", "draft", "verify", "sample"} <= reply.stats.seconds.keys()
-    assert {"recent", "token", "depth", "parent"} <= set(dir(foredraft.Node))
+    for page, heading, today in [
+        ("library", "`Engine.load` argument", inspect.signature(Engine.load).parameters),
+        ("library", "Field", [field.name for field in dataclasses.fields(Sampling)]),
+        ("drafting", "Field", [field.name for field in dataclasses.fields(Speculation)]),
+        ("library", "`Reply` field", chunk.reply.to_dict()),
+        ("library", "`Stats` field", chunk.reply.stats.to_dict()),
+    ]:
+        assert set() < names_in_table(page, heading) <= set(today)
 
 
-@pytest.mark.parametrize("command", FLAGS)
-def test_released_flags(command, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["foredraft", command, "--help"])
-    monkeypatch.setattr("warnings.showwarning", None)  # main() replaces it
-    with pytest.raises(SystemExit):
-        main()
-    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("  -")]
-    listed = {word.strip(",") for line in lines for word in line.strip().split("  ")[0].split()}
-    assert {f"--{flag}" for flag in FLAGS[command].split()} <= listed
+@pytest.mark.parametrize(
+    ("pages", "commands"),
+    [
+        ("commands drafting caching", "generate chat score bench"),
+        ("serving", "serve"),
+        ("training", "train export generate bench"),
+    ],
+)
+def test_the_flags_in_the_released_pages_remain(pages, commands):
+    helps = "".join(run_here(command, "--help").stdout for command in commands.split())
+    known = set(
+        re.findall(r"--[a-z][a-z-]+", "\n".join(re.findall(r"^  (-.*?)(?:  |$)", helps, re.MULTILINE)))
+    )
+    text = released_text(*(f"docs/{page}.md" for page in pages.split()))
+    ours = "\n".join(re.findall(r"`--[^`]*`|\bforedraft \w+ .*", text))
+    assert {"--model"} <= set(re.findall(r"--[a-z][a-z-]+", ours)) <= known
 
 
 def test_released_routes(engine):
     with in_a_thread(engine, name="m") as server:
-        pages = ("/", "/page.js", "/page.css", "/health", "/metrics", "/openapi.json")
-        for path in (*pages, "/v1/models", "/v1/models/m"):
+        for path in ("/", "/health", "/metrics", "/openapi.json", "/v1/models", "/v1/models/m"):
             assert server.send(path)[0] == 200, path
         assert server.client.completions.create(model="m", prompt="a", max_tokens=2).choices
         assert server.chat([{"role": "user", "content": "a"}], max_tokens=2).choices
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", params=RELEASES)
 def released(request, tmp_path_factory):
-    """Starts the released command line. It is built from the history once, into pytest's cache."""
-    site = request.config.cache.mkdir(f"foredraft-{RELEASE}")
+    """Starts a released command line. It is built from the history once, into pytest's cache."""
+    commit = RELEASES[request.param]
+    site = request.config.cache.mkdir(f"foredraft-{commit}")
     if not (site / "foredraft").exists():
         source = tmp_path_factory.mktemp("release") / "source.tar.gz"
-        archive = ["git", "archive", "--prefix=foredraft/", "--output", source, RELEASE]
+        archive = ["git", "archive", "--prefix=foredraft/", "--output", source, commit]
         need(not subprocess.run(archive, cwd=ROOT).returncode, "the Git history")
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, source]
         subprocess.run(pip, check=True)
 
-    def start(*arguments, **options):
-        program = "import foredraft.assembly, foredraft.cli.main as m; m.main()"  # only it has `assembly`
+    def start(*arguments, stdin=subprocess.DEVNULL, **options):
+        program = f"import foredraft.cli.main as m; assert m.__file__.startswith({str(site)!r}); m.main()"
         command = [sys.executable, "-c", program, *map(str, arguments)]
-        return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(site)}, **options)
+        return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(site)}, stdin=stdin, **options)
 
     return start
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("released", ["0.2.0"], indirect=True)
+def test_a_released_chat_history_and_cache_dir_open(released, tiny, tmp_path):
+    flags = ("--model", tiny, "--cache-dir", tmp_path / "cache", "--max-tokens", 40, "--ignore-eos")
+    question = "A question that is long enough to fill a page or two of the KV cache."
+    chat = released("chat", *flags, stdin=subprocess.PIPE)
+    chat.communicate(f"{question}\n/save {tmp_path / 'then.json'}\n".encode())
+    assert chat.returncode == 0 and len(list((tmp_path / "cache/prefixes").iterdir())) > 2
+
+    asked = [{"role": "user", "content": question}], Sampling(0, max_tokens=40, ignore_eos=True)
+    reply = Engine.load(tiny, cache_dir=tmp_path / "cache", history=True).generate(*asked, CHAIN)
+    assert reply.token_ids == Engine.load(tiny).generate(*asked, PLAIN).token_ids
+    assert reply.stats.accepted_by["history"] > 20
+    run("chat", *flags, stdin=f"/load {tmp_path / 'then.json'}\n/save {tmp_path / 'now.json'}\n")
+    then, now = (json.loads((tmp_path / name).read_bytes()) for name in ("then.json", "now.json"))
+    assert then["messages"] == now["messages"] and len(now["messages"]) == 2
 
 
 def training(model, folder, *flags):
@@ -231,7 +226,7 @@ def test_a_released_benchmark_result_is_shown_and_has_todays_keys(released, tiny
 def test_a_released_answer_file_resumes_whole(released, tiny, tmp_path, flags):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     prompts = [
-        {"id": "a", "prompt": "one", "temperature": "0.7"},  # an error then, and tried again now
+        {"id": "a", "prompt": "one", "temperature": "hot"},  # an error, which is tried again
         {"prompt": "two", "options": {"seed": 5.0, "stop": ["x"]}, "note": "unused"},
         {"custom_id": "c", "system": "T", "conversations": [{"from": "human", "value": "é"}]},
     ]
