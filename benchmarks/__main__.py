@@ -29,6 +29,7 @@ SECTIONS = {
     "llama-q8": ("llama_cpp", "measure_q8"),
     "llama-q4": ("llama_cpp", "measure_q4"),
     "families": ("families", "measure"),
+    "edit": ("edits", "measure"),
     "history": ("history", "measure"),
     "tokenizers": ("history", "measure_tokenizers"),
     "recipes": ("recipes", "measure"),
