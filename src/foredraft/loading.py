@@ -122,7 +122,7 @@ def assemble(
     for used in {backend, draft_backend}:
         resources.callback(used.close)
     if store:
-        resources.callback(store.flush)
+        resources.callback(store.close)
     survives_fork = backend.name == draft_backend.name == "native"
     return Parts(
         main, target, [*lookups, *drafters], setup, described.image_reader(), survives_fork, resources

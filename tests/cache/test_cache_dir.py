@@ -1,11 +1,9 @@
 """Prefixes on disk. Whatever happens to the folder, a reply has the bits of a cold run."""
 
-import contextlib
 import os
 import resource
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 
@@ -16,7 +14,6 @@ from support.families import make_variant
 from support.heads import random_tensors, save_head
 
 from foredraft import Engine, InputError, Sampling, Speculation
-from foredraft.cache import store as store_module
 from foredraft.cache.store import Store
 
 SAMPLING = Sampling(1.0, seed=3, max_tokens=12, logprobs=2, ignore_eos=True)
@@ -44,7 +41,7 @@ def answer(engine, prompt=PROMPT, speculation=PLAIN, salt=0):
     request.cache_salt = salt
     (reply,) = [chunk.reply for _, chunk in engine.shared.run([request]) if chunk.reply]
     if engine.target.disk:
-        engine.target.disk.store.flush()
+        engine.target.disk.store.close()
     return (reply.token_ids, reply.logprobs), reply.stats.cached_tokens
 
 
@@ -128,8 +125,8 @@ def test_other_weights_formats_kernels_and_salts_find_nothing(model, tmp_path, m
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "empty", "swap", "version"])
 def test_a_damaged_entry_is_a_miss_and_is_written_again(model, cold, tmp_path, damage):
-    answer(engine := load(model, tmp_path))
-    files = [tmp_path / "prefixes" / key.hex() for key in engine.target.page_table.retired[0].page_keys]
+    answer(load(model, tmp_path))
+    files = sorted(entries(tmp_path), key=lambda path: -path.stat().st_mtime_ns)  # a prompt's start is newest
     data = files[2].read_bytes()
     files[2].write_bytes(
         {
@@ -143,22 +140,32 @@ def test_a_damaged_entry_is_a_miss_and_is_written_again(model, cold, tmp_path, d
     assert [answer(load(model, tmp_path)) for _ in range(2)] == [(cold, 64), (cold, 192)]
 
 
-def test_a_damaged_index_is_rebuilt_and_the_limit_holds(tmp_path):
+def test_the_limit_holds_and_counts_the_files_of_an_earlier_version(tmp_path):
     generator = np.random.default_rng(0)
-    for _ in range(40):
-        store, keys = Store(tmp_path, 5000), [generator.bytes(32) for _ in range(3)]
-        store.write(keys, {key: [np.zeros(900, np.uint8)] for key in keys})
-        store.flush()
-        assert all(store.read(key).size == 900 for key in keys)
-        assert sum(path.stat().st_size for path in entries(tmp_path)) <= 5000
-        data = np.fromfile(index := store.folder / "index-1.sqlite", np.uint8)
-        data[generator.choice(np.flatnonzero(data), 2)] ^= 0x40
-        data.tofile(index)
+    (folder := tmp_path / "prefixes").mkdir()
+    for name in (
+        generator.bytes(32).hex(),
+        generator.bytes(32).hex() + ".part",
+        "index-1.sqlite",
+        "notes.txt",
+    ):
+        (folder / name).write_bytes(bytes(15_000))
+        os.utime(folder / name, (1, 1))
+    store = Store(tmp_path, 50_000)
+    for step in range(100):
+        store.write(key := generator.bytes(32), [np.zeros(900, np.uint8)], (2 + step) * 10**9)
+        store.close()
+        assert store.read(key).size == 900
+        assert sum(path.stat().st_size for path in folder.iterdir() if path.name != "notes.txt") <= 50_000
+    assert (
+        set(folder.iterdir()) - set(entries(tmp_path)) == {folder / "notes.txt"}
+        and len(entries(tmp_path)) >= 50
+    )
 
 
 def test_the_least_recently_used_go_first_and_a_prompt_loses_its_end_first(model, tmp_path):
     answer(load(model, tmp_path / "probe"))
-    gigabytes = 13.5 * entries(tmp_path / "probe")[0].stat().st_size / 1e9
+    gigabytes = 13.5 * 16 / 15 * entries(tmp_path / "probe")[0].stat().st_size / 1e9
 
     def cached(first_token):
         return answer(load(model, tmp_path, cache_dir_gb=gigabytes), [first_token, *PROMPT])[1]
@@ -184,27 +191,20 @@ def test_a_full_disk_and_a_deleted_folder_stop_nothing(model, cold, tmp_path):
     assert [answer(engine), answer(load(model, folder))] == [(cold, 0), (cold, 192)]
 
 
-def test_a_writer_that_holds_the_index_delays_no_reader(model, cold, tmp_path, monkeypatch):
-    answer(load(model, tmp_path))
-    monkeypatch.setattr(store_module, "_LOCK_SECONDS", 0.01)
-    with contextlib.closing(sqlite3.connect(tmp_path / "prefixes" / "index-1.sqlite")) as db:
-        db.execute("BEGIN EXCLUSIVE")
-        with pytest.warns(UserWarning, match="locked"):
-            assert answer(load(model, tmp_path)) == (cold, 192)
-
-
 CHILD = """
-import json, os, signal, sys
+import json, os, pathlib, signal, sys
 from foredraft import Engine, Sampling
 model, folder, gigabytes, fatal, prompt = sys.argv[1:]
 engine = Engine.load(model, threads=1, cache_dir=folder, cache_dir_gb=float(gigabytes))
 written = []
-def utime(path, **times):
+replace = pathlib.Path.replace
+def dying(path, destination):
     written.append(path)
     if len(written) == int(fatal):
         os.truncate(path, 5000)
         os.kill(os.getpid(), signal.SIGKILL)
-os.utime = utime
+    replace(path, destination)
+pathlib.Path.replace = dying
 print(flush=True)
 sys.stdin.read()
 for first in range(12 if float(gigabytes) < 1 else 1):
@@ -227,9 +227,11 @@ def children(count, *arguments):
 
 def test_a_process_killed_in_the_middle_of_a_write_leaves_only_whole_entries(model, cold, tmp_path):
     assert children(1, model, tmp_path, 1, 3)[0][2] == -signal.SIGKILL
-    assert len(list(tmp_path.rglob("*.part"))) == 1
+    (partial,) = tmp_path.rglob("*.part")
     assert [answer(load(model, tmp_path)) for _ in range(2)] == [(cold, 64), (cold, 192)]
-    assert not list(tmp_path.rglob("*.part"))
+    assert partial.exists()  # it counts toward the limit, and goes in its turn
+    answer(load(model, tmp_path, cache_dir_gb=sum(path.stat().st_size for path in entries(tmp_path)) / 1e9))
+    assert not partial.exists()
 
 
 def test_two_processes_share_a_folder_while_they_evict_each_others_entries(model, tmp_path):
@@ -237,7 +239,7 @@ def test_two_processes_share_a_folder_while_they_evict_each_others_entries(model
     replies = [engine.generate([3] * (first % 4) + PROMPT, Sampling(0, max_tokens=8)) for first in range(12)]
     expected = "".join(f"{reply.token_ids}\n" for reply in replies)
     assert children(2, model, tmp_path, 150e-6, 0) == [(expected, "", 0)] * 2
-    assert 100_000 < sum(path.stat().st_size for path in entries(tmp_path)) <= 150_000
+    assert 100_000 < sum(path.stat().st_size for path in entries(tmp_path)) <= 150_000 * 17 / 16
 
 
 def test_windows_free_their_memory_and_every_prefix_gives_a_cold_runs_bits(tmp_path, monkeypatch):
@@ -258,9 +260,9 @@ def test_windows_free_their_memory_and_every_prefix_gives_a_cold_runs_bits(tmp_p
     assert cached == [(0, 0), (390, 384), (0, 192), (200, 192), (0, 0)]
     fresh.clear_cache()
     answer(fresh, text)
-    (sequence,) = fresh.target.page_table.retired
-    held = [fresh.target.cache.page_bytes(page)[1].any() for page in sequence.pages]
-    assert sys.platform != "linux" or held == [False] * 10 + [True] * 3
+    sequence = fresh.target.open(text)
+    held = [fresh.target.cache.page_bytes(page)[1].any() for page in sequence.pages[:12]]
+    assert sys.platform != "linux" or held == [False] * 10 + [True] * 2
 
 
 @pytest.mark.parametrize(

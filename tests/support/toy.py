@@ -43,6 +43,12 @@ class ToyTarget:
         self.live.append(ToySequence())
         return self.live[-1]
 
+    def match(self, tokens, salt):
+        return ToySequence()
+
+    def has_room(self, match, slots, without):
+        return slots + sum(other.reserved for other in self.live if other not in without) <= self.capacity
+
     def reserve(self, sequence, slots):
         if slots + sum(other.reserved for other in self.live if other is not sequence) > self.capacity:
             return False

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.backends.batch import Batch
-from foredraft.cache.paged import Storage
+from foredraft.cache.pages import Storage
 from foredraft.checkpoints.tensor import Tensor
 from foredraft.decoding.protocols import Scores
 from foredraft.models.family import ModelConfig
@@ -34,10 +34,6 @@ class KVCache(Storage, Protocol[Value]):
     A slot also keeps the hidden states that a draft head reads. They are then at hand for every cached
     token, whoever cached it, so a head can sit out any number of rounds and catch up in one pass.
     """
-
-    window: int  # the widest of the layers whose old pages can be dropped, or 0
-
-    def drop_windowed(self, page: int) -> None: ...
 
     @property
     def attend(self) -> FullAttention[Value]: ...

@@ -1,64 +1,48 @@
-"""What the models of both back ends share: sequences of rows in a paged KV cache."""
+"""What the models of every back end share: sequences of rows in a paged KV cache."""
 
 from collections.abc import Collection, Sequence
-from typing import Protocol
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.cache.disk import DiskPrefixes
-from foredraft.cache.pages import PagedSequence, PageTable
-from foredraft.cache.windows import Windows
+from foredraft.cache.disk import DiskTier, PageBytes
+from foredraft.cache.index import PrefixIndex
+from foredraft.cache.pages import PAGE_SLOTS as PAGE_SLOTS
+from foredraft.cache.pages import PagedSequence, page_count
+from foredraft.cache.recurrent import RecurrentStates
+from foredraft.cache.store import Store
 from foredraft.decoding.options import MAX_TREE_ROWS
 
-PAGE_SLOTS = 32  # the native attention kernel's block
 
+class Paged(PrefixIndex):
+    """Adds rows to the sequences of its index."""
 
-class Storage(Protocol):
-    pages: int
-
-    def copy_page(self, source: int, destination: int) -> None: ...
-
-    def move_slots(self, sources: NDArray[np.int64], destinations: NDArray[np.int64]) -> None: ...
-
-
-class Paged:
     scores_trees = True
-    disk: DiskPrefixes | None = None
+    states: RecurrentStates | None = None  # for a model with gated-delta layers
 
-    def __init__(self, storage: Storage, windows: Windows | None = None) -> None:
-        self._storage = storage
-        self.page_table = PageTable(storage.pages, PAGE_SLOTS, storage.copy_page, windows)
+    def persist(self, store: Store, identity: bytes) -> None:
+        """Adds the disk tier, for a storage that offers `PageBytes`."""
+        resident = self.windows.resident_pages
+        self.disk = DiskTier(store, identity, cast(PageBytes, self._storage), resident, self.states)
 
     def open(self, tokens: Sequence[int], cache_salt: int = 0) -> PagedSequence:
-        sequence = self.page_table.open(tokens, cache_salt)
-        if self.disk:
-            self.disk.restore(sequence, tokens)
-        return sequence
-
-    def reserve(self, sequence: PagedSequence, slots: int) -> bool:
-        return self.page_table.reserve(sequence, slots)
+        return self.acquire(tokens, cache_salt)
 
     def keep(self, sequence: PagedSequence, path: Sequence[int]) -> None:
         assert [sequence.parents[row] for row in path] == [-1, *path][:-1]
+        snapshots = sequence.state.keep(path) if self.states and sequence.pending else {}
         if path and path[-1] != len(path) - 1:
             slots = slots_of(sequence, sequence.length)
             self._storage.move_slots(slots[list(path)], slots[: len(path)])
+        in_prompt = sequence.length <= max(sequence.resume_points)
         sequence.tokens += [sequence.pending[row] for row in path]
         sequence.pending, sequence.parents = [], []
-        if self.disk:
-            self.disk.save(sequence)
-        if sequence.length % PAGE_SLOTS < len(path):  # a page has filled
-            self.page_table.trim_windows()
-
-    def release(self, sequence: PagedSequence) -> None:
-        self.page_table.release(sequence)
-
-    def clear_cache(self) -> None:
-        self.page_table.forget()
-
-    def page_counts(self) -> dict[str, int]:
-        return self.page_table.counts()
+        # Other requests may be waiting for a prompt. A reply is indexed only as its pages fill.
+        if in_prompt or sequence.length % PAGE_SLOTS < len(path):
+            self.commit(sequence)
+        for length, snapshot in snapshots.items():
+            self.save_state(sequence, length, snapshot)
 
 
 def slots_of(sequence: PagedSequence, start: int = 0, stop: int | None = None) -> NDArray[np.int64]:
@@ -74,4 +58,4 @@ def hot_vocabulary(drafted: NDArray[np.int64], end_tokens: Collection[int], size
 
 
 def pages_for(cache_tokens: int) -> int:
-    return -(-(cache_tokens + MAX_TREE_ROWS) // PAGE_SLOTS)
+    return page_count(cache_tokens + MAX_TREE_ROWS)

@@ -1,18 +1,18 @@
-"""Which recurrent state each sequence has, which are saved, and the steps that a pass takes on them.
+"""A sequence's recurrent state, and the steps that a pass takes on it.
 
 A state cannot go back, so drafted rows never touch it. They step through temporary states and leave small
 records of their inputs. The next pass replays the accepted ones first, while it has the state at hand.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.cache.pages import PagedSequence, common_prefix
+from foredraft.cache.pages import PagedSequence
 from foredraft.decoding.protocols import Rows
 
 Floats = NDArray[np.float32]
@@ -38,118 +38,69 @@ class Plan(NamedTuple):
 
 
 @dataclass(eq=False)
-class Saved:
-    """The state after `tokens`, once the records `due` are replayed on it. It is never written."""
+class State:
+    """A sequence's state, or a snapshot of one."""
 
-    tokens: list[int]
-    cache_salt: int
-    state: Floats
-    due: Sequence[Floats] = ()
+    values: Floats
+    unapplied_inputs: list[Floats] = field(default_factory=list)  # records that the next pass replays first
+    pending: list[Floats | None] = field(default_factory=list)  # None: certain, so already in the values
+    snapshots: dict[int, "State"] = field(default_factory=dict)  # by length, from the last pass
+
+    def keep(self, path: Sequence[int]) -> dict[int, "State"]:
+        """Returns the snapshots that the pass made."""
+        records = [record for row in path if (record := self.pending[row]) is not None]
+        assert len(path) - len(records) == sum(x is None for x in self.pending), "a certain row was dropped"
+        snapshots, self.snapshots = self.snapshots, {}
+        self.unapplied_inputs, self.pending = self.unapplied_inputs + records, []
+        return snapshots
+
+    def to_bytes(self) -> list[NDArray[np.uint8]]:
+        return [array.view(np.uint8) for array in (self.values, *self.unapplied_inputs)]
 
 
-@dataclass(eq=False)
-class _Live:
-    origin: Saved | None  # what it starts from, until its first pass
-    marks: set[int]  # the lengths at which to save it
-    has_room: bool = False
-    state: Floats | None = None
-    due: list[Floats] = field(default_factory=list)
-    pending: list[Floats | None] = field(default_factory=list)  # None: certain, so already in the state
-
-
+@dataclass
 class RecurrentStates:
-    """Holds at most `capacity` states, live and saved together."""
+    new_state: Callable[[], Floats]
+    new_record: Callable[[], Floats]
 
-    def __init__(
-        self, capacity: int, new_state: Callable[[], Floats], new_record: Callable[[], Floats]
-    ) -> None:
-        self.capacity, self._new_state, self._new_record = capacity, new_state, new_record
-        self.saved: list[Saved] = []  # least recently used first
-        self._live: weakref.WeakKeyDictionary[PagedSequence, _Live] = weakref.WeakKeyDictionary()
-
-    def find(self, tokens: list[int], cache_salt: int) -> Saved | None:
-        """The saved state of the longest prefix of `tokens`."""
-        kin = (saved for saved in self.saved if saved.cache_salt == cache_salt)
-        fitting = (saved for saved in kin if saved.tokens == tokens[: len(saved.tokens)])
-        return max(fitting, key=lambda saved: len(saved.tokens), default=None)
-
-    def open(self, sequence: PagedSequence, origin: Saved | None, tokens: list[int]) -> None:
-        """`sequence` holds `origin`'s tokens, and will go on to `tokens`."""
-        kin = (saved for saved in self.saved if saved.cache_salt == sequence.cache_salt)
-        # Where it parts from an earlier text, as after a system prompt, others are likely to.
-        fork = max((common_prefix(saved.tokens, tokens) for saved in kin), default=0)
-        marks = {fork, *(len(tokens) - back for back in SAVED_BEFORE_END)}
-        self._live[sequence] = _Live(origin, {at for at in marks if at >= sequence.length + _WORTH_SAVING})
-        if origin:
-            self._save(origin)
-
-    def reserve(self, sequence: PagedSequence) -> bool:
-        live = self._live[sequence]
-        if not live.has_room and self._spare() > 0:
-            live.has_room = True
-            self._trim(self._spare())
-        return live.has_room
-
-    def plan(self, batch: Sequence[Rows[PagedSequence]]) -> tuple[list[Plan], list[Saved]]:
-        """For a pass whose rows are already pending. Give the states to `save` once it has run."""
-        plans, first_row = [], 0
-        saving: list[Saved] = []
+    def plan(self, batch: Sequence[Rows[PagedSequence]], make_room: Callable[[int], bool]) -> list[Plan]:
+        """For a pass whose rows are already pending. `make_room` says whether so many snapshots fit."""
+        plans, first_row, snapshots = [], 0, count(1)
         for rows in batch:
-            plans.append(self._plan(rows, first_row, saving))
+            plans.append(self._plan(rows, first_row, lambda: make_room(next(snapshots))))
             first_row += len(rows.tokens)
-        return plans, saving
+        return plans
 
-    def save(self, states: Sequence[Saved]) -> None:
-        for saved in states:
-            self._save(saved)
+    def from_bytes(self, data: NDArray[np.uint8]) -> State:
+        values, records = np.split(data.view(np.float32), [self.new_state().size])
+        return State(values, list(records.reshape(-1, self.new_record().size)))
 
-    def keep(self, sequence: PagedSequence, path: Sequence[int]) -> None:
-        live = self._live[sequence]
-        records = [record for row in path if (record := live.pending[row]) is not None]
-        assert len(path) - len(records) == sum(x is None for x in live.pending), "a certain row was dropped"
-        live.due, live.pending = live.due + records, []
-
-    def release(self, sequence: PagedSequence) -> None:
-        live = self._live.pop(sequence, None)
-        # With rows pending, a pass may have been stopped half way.
-        if live and live.state is not None and sequence.tokens and not sequence.pending:
-            self._save(Saved(list(sequence.tokens), sequence.cache_salt, live.state, live.due))
-
-    def _plan(self, rows: Rows[PagedSequence], first_row: int, saving: list[Saved]) -> Plan:
-        sequence, live = rows.sequence, self._live[rows.sequence]
-        assert live.has_room
-        if live.state is None:
-            live.state = self._new_state()
-            if live.origin:
-                live.state[:], live.due, live.origin = live.origin.state, list(live.origin.due), None
-        plan = Plan([live.state], [Step(-1, record, 0, 0) for record in live.due])
-        live.due, earlier = [], len(live.pending)
+    def _plan(self, rows: Rows[PagedSequence], first_row: int, may_save: Callable[[], bool]) -> Plan:
+        sequence, earlier = rows.sequence, len(rows.sequence.pending) - len(rows.tokens)
+        if sequence.length == sequence.start and not earlier:
+            origin, sequence.state = sequence.state, State(self.new_state())
+            if origin:
+                sequence.state.values[:], sequence.state.unapplied_inputs = (
+                    origin.values,
+                    origin.unapplied_inputs,
+                )
+        state: State = sequence.state
+        plan = Plan([state.values], [Step(-1, record, 0, 0) for record in state.unapplied_inputs])
+        state.unapplied_inputs = []
         if not rows.certain or earlier:
-            live.pending += [self._new_record() for _ in rows.tokens]
-            plan.steps.extend(_tree_steps(sequence.parents, live.pending, earlier, first_row))
+            state.pending += [self.new_record() for _ in rows.tokens]
+            plan.steps.extend(_tree_steps(sequence.parents, state.pending, earlier, first_row))
             return plan
-        for count in range(1, len(rows.tokens) + 1):
-            row = first_row + count - 1
-            if sequence.length + count in live.marks and len(saving) < self._spare():
-                self._trim(self._spare() - len(saving) - 1)
-                tokens = [*sequence.tokens, *rows.tokens[:count]]
-                saving.append(Saved(tokens, sequence.cache_salt, self._new_state()))
+        fork, end = sequence.resume_points
+        points = () if sequence.private else (fork, *(end - back for back in SAVED_BEFORE_END))
+        for length, row in enumerate(range(first_row, first_row + len(rows.tokens)), sequence.length + 1):
+            if length in points and length >= sequence.start + _WORTH_SAVING and may_save():
+                state.snapshots[length] = State(self.new_state())
                 plan.steps.append(Step(row, None, 0, len(plan.states)))
-                plan.states.append(saving[-1].state)
+                plan.states.append(state.snapshots[length].values)
             plan.steps.append(Step(row, None, 0, 0))
-        live.pending = [None] * len(rows.tokens)
+        state.pending = [None] * len(rows.tokens)
         return plan
-
-    def _save(self, new: Saved) -> None:
-        others = [old for old in self.saved if (old.cache_salt, old.tokens) != (new.cache_salt, new.tokens)]
-        self.saved = [*others, new]
-        self._trim(self._spare())
-
-    def _spare(self) -> int:
-        return self.capacity - sum(live.has_room for live in self._live.values())
-
-    def _trim(self, count: int) -> None:
-        del self.saved[: max(len(self.saved) - count, 0)]
 
 
 def _tree_steps(

@@ -1,36 +1,44 @@
 """Which pages still hold the keys and values of windowed layers. The rest of that memory is given back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from foredraft.cache.pages import PAGE_SLOTS, PagedSequence, Storage, page_count
 
 REWIND = 512  # tokens kept behind a window, since the next prompt often differs a little before the end
 
 
 class Windows:
-    """A `window` of 0 means that no layer has one."""
+    def __init__(self, storage: Storage) -> None:
+        self._window, self._drop = storage.window, storage.drop_windowed
+        self.resident_pages: set[int] = set()
 
-    def __init__(self, window: int = 0, drop: Callable[[int], None] = lambda page: None) -> None:
-        self.window, self._drop = window, drop
-        self.whole: set[int] = set()
-
-    def usable(self, pages: Sequence[int], length: int, page_slots: int) -> int:
+    def usable(self, pages: Sequence[int], length: int) -> int:
         """The longest prefix, up to `length`, whose window is still there."""
-        for index in reversed(range(-(-length // page_slots) if self.window else 0)):
-            if (index + 1) * page_slots <= length - self.window:
-                break
-            if pages[index] not in self.whole:
-                length = index * page_slots
+        for index in reversed(range(page_count(length) if self._window else 0)):
+            if (index + 1) * PAGE_SLOTS > length - self._window and pages[index] not in self.resident_pages:
+                length = index * PAGE_SLOTS
         return length
 
-    def around(self, pages: Sequence[int], length: int, marks: Iterable[int], page_slots: int) -> list[int]:
-        """The pages that a sequence needs to go on, or to be taken up at one of its `marks`."""
+    def trim(
+        self, sequence: PagedSequence, live: Collection[PagedSequence], forks: Callable[[bytes], bool]
+    ) -> None:
+        """Drops what the sequence has left behind, except just before a key at which the index `forks`."""
+        reach = page_count(self._window + REWIND) + 1
+        behind = range(sequence.trimmed_pages, self._before(sequence.length).start if self._window else 0)
+        for index in (index for index in behind if sequence.pages[index] in self.resident_pages):
+            holders = [one for one in live if one.pages[index : index + 1] == [sequence.pages[index]]]
+            needed = any(
+                index in self._before(at) for one in holders for at in (one.length, *one.resume_points)
+            )
+            if not needed and not any(map(forks, sequence.keys[index : index + reach])):
+                self.drop([sequence.pages[index]])
+        sequence.trimmed_pages = behind.stop
 
-        def first(end: int) -> int:
-            return max(end - self.window - REWIND, 0) // page_slots
-
-        marked = (page for mark in marks for page in pages[first(mark) : -(-mark // page_slots)])
-        return [*pages[first(length) :], *marked]
-
-    def keep_only(self, needed: set[int]) -> None:
-        for page in self.whole - needed:
-            self.whole.remove(page)
+    def drop(self, pages: Iterable[int]) -> None:
+        for page in self.resident_pages.intersection(pages if self._window else ()):
+            self.resident_pages.remove(page)
             self._drop(page)
+
+    def _before(self, length: int) -> range:
+        """Which of a sequence's pages are kept so that it can go on from this length."""
+        return range(max(length - self._window - REWIND, 0) // PAGE_SLOTS, page_count(length))

@@ -22,7 +22,7 @@ class Cached(Protocol):
 Handle = TypeVar("Handle", bound=Cached)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class EmbeddedImages:
     """Images as rows of embeddings, for a target that runs apart from its vision tower."""
 
@@ -102,7 +102,10 @@ class Model(Scorer[Handle], Protocol[Handle]):
     """A model or a head, with its KV cache."""
 
     def open(self, tokens: Sequence[int], cache_salt: int = 0) -> Handle:
-        """A sequence that starts with as much of `tokens` as the prefix cache holds under this salt."""
+        """A sequence that starts with as much of `tokens` as the prefix cache holds under this salt.
+
+        Under a negative salt, nothing of it outlasts the sequences that share it.
+        """
 
     def reserve(self, sequence: Handle, slots: int) -> bool:
         """Makes room for this many rows in all, or says that the cache is full."""
@@ -128,6 +131,12 @@ class Target(LanguageModel[Handle], Protocol[Handle]):
 
     def captured(self, sequence: Handle, start: int, stop: int) -> Any:
         """The hidden states that its head reads, at these committed positions."""
+
+    def match(self, tokens: Sequence[int], salt: int) -> Cached:
+        """What `open` would find in memory. It is cheap, and changes nothing."""
+
+    def has_room(self, match: Any, slots: int, without: Collection[Handle]) -> bool:
+        """Whether a sequence that starts from `match` could hold `slots`, once those others have gone."""
 
     def page_counts(self) -> Mapping[str, int]:
         """The KV cache's pages that are "in_use", "cached" for their prefixes, and "free"."""
@@ -167,6 +176,8 @@ class ImageReader(Protocol):
 class Grammar(Protocol):
     """One reply's place in the grammar that it must follow."""
 
+    seconds: float  # of CPU time that it has taken since the scheduler last set this to 0
+
     @property
     def complete(self) -> bool:
         """Whether no more text may come."""
@@ -185,3 +196,15 @@ class Detokenizer(Protocol):
 
     def special_text(self, token: int) -> str:
         """The text of a special token, which `push` leaves out. Empty for any other token."""
+
+
+def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many tokens two lists, or two tuples, start with alike."""
+    same, most = 0, min(len(a), len(b))
+    while same < most:  # bisection, so that the comparing is done in C
+        middle = (same + most + 1) // 2
+        if a[same:middle] == b[same:middle]:
+            same = middle
+        else:
+            most = middle - 1
+    return same

@@ -36,6 +36,9 @@ class Request:
         self.tokens = token_ids("the prompt", prompt, target.vocab_size)  # and then the output
         self.sampling, self.speculation = sampling, speculation
         self.images, self.cache_salt = images, images.digest if images else 0
+        self.group = object()  # requests that one call made share it, and count as one when places are short
+        self.arrival = self.last_turn = 0  # by the scheduler's count
+        self.grammar = grammar
         self.tenant = 0  # the server's client, whose history no other client may see
         self.stats = Stats(prompt_tokens=len(prompt))
         self.drafters: list[str] = []  # the names of those that serve it
@@ -67,6 +70,11 @@ class Request:
     def images_after(self, cached: int) -> Images | None:
         """The images, if a pass that follows so many cached tokens needs them."""
         return self.images if self.images and (self.images.embedded or not cached) else None
+
+    @property
+    def private(self) -> bool:
+        """Whether nothing of it may outlast it, in any cache or history. A negative salt says so."""
+        return self.cache_salt < 0
 
     @property
     def output(self) -> list[int]:

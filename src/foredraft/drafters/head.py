@@ -90,7 +90,8 @@ class HeadDrafter(Drafter):
         if draft is None or draft.cached < skipped:
             self.release(request)
             # The first row's state depends on every token before it, and the root's row is left to score.
-            cache_salt = hash((request.cache_salt, *tokens[: skipped + 1]))
+            digest = abs(hash((request.cache_salt, *tokens[: skipped + 1])))
+            cache_salt = ~digest if request.private else digest
             sequence = self.model.open(known_to(self.model, tokens[skipped + 1 : -1]), cache_salt)
             draft = self._drafts[request] = _Draft(sequence, skipped)
         if not self.model.reserve(draft.sequence, len(tokens) - 1 - draft.skipped):

@@ -28,7 +28,7 @@ class HistoryDrafter(Drafter):
         ]
 
     def release(self, request: Request) -> None:
-        if not request.over or request.error:
+        if not request.over or request.error or request.private:
             return
         # A chat's turn repeats the turns before it. Of those, only enough to match by is kept again.
         known = self._index.known_prefix(request.tokens, request.tenant % _OWNERS)

@@ -102,10 +102,11 @@ def test_the_heads_cache_is_right_after_acceptance_in_batches_and_from_prefixes(
 def test_a_head_reads_only_as_far_back_as_it_was_trained(deep, tmp_path):
     tensors = random_tensors()
     engine = load(deep, save_head(tmp_path, tensors, foredraft={"format_version": 1, "trained_length": 16}))
-    seen = record_guesses(engine)
+    seen, head, lengths = record_guesses(engine), engine.drafters[-1].model, []
+    head.release = lambda sequence, release=head.release: lengths.append(sequence.length) or release(sequence)
     engine.generate("words " * 15, GREEDY, Speculation("fixed", depth=2, ngram=False))
     assert_match_reference(seen, deep, tensors, window=16)
-    assert max(sequence.length for sequence in engine.drafters[-1].model.page_table.retired) < 3 * 16
+    assert max(lengths) < 3 * 16
 
 
 @pytest.mark.parametrize("policy", ["auto", "fixed", "adaptive", "tiers"])
@@ -118,7 +119,7 @@ def test_a_head_never_changes_the_text(deep, tmp_path, policy, cache_tokens):
     replies = engine.generate_batch(prompts, options, Speculation(policy, width=3))
     assert [reply.token_ids for reply in replies] == expected
     assert policy == "auto" or sum(reply.stats.accepted_by["head"] for reply in replies)
-    assert not engine.drafters[-1].model.page_table.live
+    assert not engine.drafters[-1].model.live
 
 
 @pytest.mark.filterwarnings('ignore:acceptance="hot"')

@@ -14,7 +14,6 @@ from foredraft.backends.native.packing import check_weight_format, matrix_bytes
 from foredraft.backends.native.processor import open_processor
 from foredraft.backends.runners.recurrent import RecurrentTarget, StateBudget, state_budget
 from foredraft.backends.runners.target import TargetRunner
-from foredraft.cache.disk import DiskPrefixes
 from foredraft.cache.store import Store
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.weights import Weights
@@ -69,8 +68,7 @@ class NativeBackend(ExactBackend):
         target.weight_bytes = target.ops.packer.arena.used
         if self._store:
             settings = checkpoint.config, config.kv_cache, weight_format, tuple(captures)
-            identity = identity_of(target, files, self.isa, *settings)
-            target.disk = DiskPrefixes(self._store, identity, target.page_table, target.cache.page_bytes)
+            target.persist(self._store, identity_of(target, files, self.isa, *settings))
         return target
 
     def _state_budget(self, config: ModelConfig) -> StateBudget:

@@ -4,7 +4,6 @@ from typing import Any
 
 from foredraft.backends.device import Device
 from foredraft.cache.paged import Paged, pages_for
-from foredraft.cache.windows import Windows
 from foredraft.models.family import ModelConfig
 
 
@@ -13,4 +12,4 @@ class Runner(Paged):
         self, device: Device[Any], config: ModelConfig, cache_tokens: int, captures: int = 0
     ) -> None:
         self.device, self.cache = device, device.kv_cache(config, pages_for(cache_tokens), captures)
-        super().__init__(self.cache, Windows(self.cache.window, self.cache.drop_windowed))
+        super().__init__(self.cache)

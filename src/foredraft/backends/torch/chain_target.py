@@ -1,5 +1,6 @@
 """Targets that keep a sequence's state in transformers' own cache, and so score chains but not trees."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,15 +14,12 @@ from foredraft.cache.pages import PagedSequence
 from foredraft.decoding.options import MAX_TREE_ROWS
 from foredraft.decoding.protocols import Rows
 
-_MAX_RETIRED = 4  # a recurrent state takes tens of megabytes, outside the cache's budget
+_MAX_SNAPSHOTS = 4  # a recurrent state takes tens of megabytes, outside the cache's budget
 
 
 class _Rewinding(TorchTarget):
     scores_trees = False
-
-    def __init__(self, model: Any, cache_tokens: int, captures: Sequence[int] = ()) -> None:
-        super().__init__(model, cache_tokens, captures)
-        self.page_table.max_retired = _MAX_RETIRED
+    max_snapshots = _MAX_SNAPSHOTS
 
     @torch.inference_mode()
     def keep(self, sequence: PagedSequence, path: Sequence[int]) -> None:
@@ -34,11 +32,12 @@ class _Rewinding(TorchTarget):
     def _prepare(self, rows: Rows[PagedSequence]) -> None:
         sequence = rows.sequence
         assert sequence.parents == list(range(-1, len(sequence.parents) - 1))
+        first_pass = len(sequence.pending) == len(rows.tokens)
         if sequence.state is None:
             sequence.state = transformers.DynamicCache(config=self.model.config)
-        if len(sequence.pending) == len(
-            rows.tokens
-        ):  # the round's first pass; this also forgets the last one's
+        elif first_pass and sequence.length == sequence.start:
+            sequence.state = copy.deepcopy(sequence.state)
+        if first_pass:  # of the round; this also forgets the last round's
             sequence.state.activate_past_recording(
                 recurrent_states_to_keep=0 if rows.certain else MAX_TREE_ROWS
             )
