@@ -30,7 +30,7 @@ class Core:
         request.started = time.perf_counter()
         with failing(request):
             self.planner.enrol(request)
-            self.scheduler.waiting.append(request)
+            self.scheduler.add(request)
 
     def cancel(self, request: Request) -> None:
         request.cancelled = True
@@ -65,7 +65,7 @@ class Core:
 
     def _round(self, decoding: list[Request], prefills: dict[Request, Sequence[int]]) -> None:
         if not decoding and not prefills:
-            return
+            return self.scheduler.images.pause()
         sequences, clock = self.scheduler.running, time.perf_counter
         start = clock()
         prefill_rows = sum(map(len, prefills.values()))

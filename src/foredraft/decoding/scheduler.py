@@ -1,58 +1,73 @@
 """Chooses the requests of the next pass, within the batch size and the KV cache."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from itertools import count
+from operator import attrgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from foredraft.decoding.protocols import Target
+from foredraft.decoding.image_worker import ImageWorker
+from foredraft.decoding.protocols import Target, common_prefix
 from foredraft.decoding.request import Request
 
 PREFILL_ROWS = 128  # in one pass, so that a long prompt does not stall the other requests
 _LEAST_PREFILL_ROWS = 16  # fewer would mostly wait for the weights to be read
+_OLDEST_SHARE = 1 / 4  # of the prefill rows, so that short prompts cannot starve a long one
+_QUICK_GRAMMAR_SECONDS = 0.005  # in a round; a request whose grammar takes less never sits one out
 MAX_UNREAD_CHUNKS = 8  # a request whose reader is further behind waits for it
+
+_by_arrival = attrgetter("arrival")
 
 
 class Scheduler:
-    """A request that loses its place keeps its tokens, and prefills them again when it returns."""
+    """A request that loses its place keeps its tokens, and prefills what the cache lost when it returns."""
 
     def __init__(self, target: Target[Any], max_batch: int, on_release: Callable[[Request], None]) -> None:
         self._target, self.max_batch, self._on_release = target, max_batch, on_release
         self.waiting: deque[Request] = deque()
-        self.running: dict[Request, Any] = {}  # oldest first, each with the target's sequence
-        self.max_pause = math.inf  # the seconds that a pass with prefills should take while others decode
+        self.running: dict[Request, Any] = {}  # each with the target's sequence
+        self.max_pause = math.inf  # the seconds that a pass with prefills should take
+        self.images = ImageWorker()
         self._paced_rows = PREFILL_ROWS
+        self._count = count()
+        self._stuck: set[object] = set()  # groups that cannot be admitted until some request is released
+        self._matched: WeakKeyDictionary[Request, int] = WeakKeyDictionary()  # by those that wait
+
+    def add(self, request: Request) -> None:
+        """May be called from any thread."""
+        request.arrival = next(self._count)
+        self.waiting.append(request)
 
     def schedule(self) -> tuple[list[Request], dict[Request, Sequence[int]]]:
         """The requests that are ready for a round, and the tokens that others must prefill first."""
         self.sweep()
         # A snapshot, because readers may catch up meanwhile.
-        queue = deque(request for request in self.running if not _unread(request))
-        for request in queue:
-            while request in self.running and not self._reserve(request):
-                self.evict(next(filter(_unread, self.running), None) or next(reversed(self.running)))
+        ready = [request for request in self.running if not _unread(request)]
+        if not ready or len(ready) < len(self.running):
+            self._stuck.clear()
+        for request in ready:
+            while request in self.running and not self._target.reserve(request.sequence, _slots(request)):
+                self.evict(next(filter(_unread, self.running), None) or self._last_of_largest_group())
 
-        decoding: list[Request] = []
+        ready = [request for request in ready if request in self.running]
+        decoding = [request for request in ready if not self._to_prefill(request)]
         prefills: dict[Request, Sequence[int]] = {}
-        budget = self._paced_rows if any(request.stats.output_tokens for request in queue) else PREFILL_ROWS
-        # Admitting no sooner than needed lets a request share the prefix that an earlier one has prefilled.
-        while queue or (budget and self._admit(queue)):
-            request = queue.popleft()
-            if request not in self.running:
-                continue
-            cached = self.running[request].length
-            if request.stats.output_tokens and cached == len(request.tokens) - 1:
-                decoding.append(request)
-            elif budget:
-                # After an eviction, the newest token is left to be the next tree's root.
-                end = len(request.tokens) - bool(request.stats.output_tokens)
-                images = request.images_after(cached)
-                end = images.length if images and not images.embedded else min(end, cached + budget)
-                prefills[request] = request.tokens[cached:end]
-                budget = max(budget - len(prefills[request]), 0)
+        if self.waiting or len(decoding) < len(ready):
+            # With no stream to pause, a newcomer still waits for the pass, but few rows would waste time.
+            budget = self._paced_rows if decoding else max(self._paced_rows, PREFILL_ROWS // 2)
+            for request, rows in self._share(budget, [one for one in ready if self._to_prefill(one)]).items():
+                cached = request.sequence.length
+                if (images := request.images_after(cached)) and not images.embedded:
+                    rows = images.length - cached
+                prefills[request] = request.tokens[cached : cached + rows]
+            decoding += [request for request, tokens in prefills.items() if not tokens]
+            decoding = [request for request in dict.fromkeys(decoding) if request in self.running]
+            prefills = {request: tokens for request, tokens in prefills.items() if tokens}
         if alone := next((request for request in (*decoding, *prefills) if request.suspect), None):
             return ([], {alone: prefills[alone]}) if alone in prefills else ([alone], {})
-        return decoding, prefills
+        return self._take_turns(decoding), prefills
 
     def pace(self, rows: int, seconds: float) -> None:
         """Learns from a pass with this many prefill rows how many fit in `max_pause`."""
@@ -71,41 +86,121 @@ class Scheduler:
         for request in tuple(self.waiting):  # a copy, because other threads add to it
             if request.over:
                 self.waiting.remove(request)
-
-    def _admit(self, queue: deque[Request]) -> bool:
-        request = next((one for one in tuple(self.waiting) if not one.over and not _unread(one)), None)
-        if request is None:
-            return False
-        while len(self.running) >= self.max_batch:
-            if not self._evict_unread():
-                return False
-        self.running[request] = request.sequence = self._target.open(request.reusable, request.cache_salt)
-        while not self._reserve(request):
-            if not self._evict_unread():
-                self._target.release(self.running.pop(request))
-                return False
-        self.waiting.remove(request)
-        if not request.stats.target_passes:
-            request.stats.cached_tokens = self.running[request].length
-        queue.append(request)
-        return True
-
-    def _reserve(self, request: Request) -> bool:
-        drafts = request.speculation.max_rows - 1 if request.drafters else 0
-        return self._target.reserve(self.running[request], len(request.tokens) + drafts)
-
-    def _evict_unread(self) -> bool:
-        if victim := next(filter(_unread, self.running), None):
-            self.evict(victim)
-        return victim is not None
+                self._stuck.discard(request.group)
 
     def evict(self, request: Request) -> None:
         self.waiting.appendleft(request)
         self._release(request)
 
     def _release(self, request: Request) -> None:
+        self._stuck.clear()
         self._on_release(request)  # first, so that an interrupted release is done again
         self._target.release(self.running.pop(request))
+
+    def _take_turns(self, decoding: list[Request]) -> list[Request]:
+        """Leaves out those whose slow grammars would make the round too long. They go first next time."""
+        left, resting = self.max_pause / 2, set()
+        for request in sorted((one for one in decoding if one.grammar), key=attrgetter("last_turn")):
+            assert request.grammar
+            if left < 0 and request.grammar.seconds > _QUICK_GRAMMAR_SECONDS:
+                resting.add(request)
+            else:
+                left -= request.grammar.seconds
+                request.grammar.seconds, request.last_turn = 0.0, next(self._count)
+        return [request for request in decoding if request not in resting] if resting else decoding
+
+    def _to_prefill(self, request: Request) -> int:
+        """How many rows it needs before its next round. For a request that waits, this may be out of date."""
+        if request in self.running:
+            cached = request.sequence.length
+        elif (cached := self._matched.get(request)) is None:
+            cached = self._matched[request] = self._target.match(request.reusable, request.cache_salt).length
+        # After an eviction, the newest token is left to be the next tree's root.
+        return int(len(request.tokens) - bool(request.stats.output_tokens) - cached)
+
+    def _share(self, budget: int, prefilling: list[Request]) -> dict[Request, int]:
+        """Deals out the prefill rows: some to the oldest prompt, and the rest to the shortest first.
+
+        A request is admitted only when its turn comes, so that it finds all that others have prefilled.
+        """
+        waiting = (one for one in tuple(self.waiting) if one.group not in self._stuck and not _unread(one))
+        queue, rows = sorted((*prefilling, *waiting), key=_by_arrival), dict[Request, int]()
+        if oldest := next(filter(self._admit, queue), None):
+            rows[oldest] = min(self._to_prefill(oldest), int(budget * _OLDEST_SHARE))
+            budget -= rows[oldest]
+            for request in sorted(queue, key=self._to_prefill):
+                if budget and self._admit(request):
+                    budget += rows.get(request, 0)
+                    rows[request] = min(self._to_prefill(request), budget)
+                    budget -= rows[request]
+        return {request: share for request, share in rows.items() if request in self.running}
+
+    def _admit(self, request: Request) -> bool:
+        """Whether the request is running, or could be started."""
+        if request in self.running or request.over or request.group in self._stuck:
+            return request in self.running
+        victims = self._who_would_yield(request)
+        if len(self.running) - len(victims) >= self.max_batch:
+            self._stuck.add(request.group)
+            return False
+        self._matched.pop(request, None)
+        match = self._target.match(request.reusable, request.cache_salt)
+        if self._gains_by_waiting(request, match.length) or not self.images.ready(request, match.length):
+            return False
+
+        def fits(without: Sequence[Request]) -> bool:
+            has_place = len(self.running) - len(without) < self.max_batch
+            return has_place and self._target.has_room(
+                match, _slots(request), [one.sequence for one in without]
+            )
+
+        needed = next((victims[:n] for n in range(len(victims) + 1) if fits(victims[:n])), None)
+        if needed is None:
+            self._stuck.add(request.group)
+            return False
+        for victim in needed:
+            self.evict(victim)
+        self.running[request] = request.sequence = self._target.open(request.reusable, request.cache_salt)
+        self.waiting.remove(request)
+        if not self._target.reserve(request.sequence, _slots(request)):  # the evictions changed its match
+            self.evict(request)
+        elif not request.stats.target_passes:
+            request.stats.cached_tokens = request.sequence.length
+        return request in self.running
+
+    def _gains_by_waiting(self, request: Request, cached: int) -> bool:
+        """Whether another is about to prefill much of the same text, as for the choices of one prompt."""
+        for other, sequence in self.running.items():
+            if (
+                other.cache_salt == request.cache_salt
+                and (left := self._to_prefill(other))
+                and not _unread(other)
+            ):
+                spared = common_prefix(other.tokens, request.reusable) - max(sequence.length, cached)
+                if spared >= max(min(left // 2, PREFILL_ROWS), _LEAST_PREFILL_ROWS):
+                    return True
+        return False
+
+    def _who_would_yield(self, request: Request) -> list[Request]:
+        """The running requests that must make way for this one if it needs them to, in that order."""
+        victims = list(filter(_unread, self.running))
+        places = Counter(one.group for one in self.running)
+        if max(places.values(), default=0) > places[request.group] + 1:
+            victims.append(self._last_of_largest_group())
+        # Later requests may pass one that waits for room, so they must give the room back.
+        if not places[request.group] and len(self.running) - len(victims) < self.max_batch:
+            later = (one for one in self.running if one.arrival > request.arrival)
+            victims += sorted(later, key=_by_arrival, reverse=True)
+        return list(dict.fromkeys(victims))
+
+    def _last_of_largest_group(self) -> Request:
+        places = Counter(request.group for request in self.running)
+        return max(self.running, key=lambda request: (places[request.group], request.arrival))
+
+
+def _slots(request: Request) -> int:
+    """How many the request needs for its next round."""
+    return len(request.tokens) + (request.speculation.max_rows - 1 if request.drafters else 0)
 
 
 def _unread(request: Request) -> bool:

@@ -26,11 +26,12 @@ class SharedCore:
     def run(self, requests: Sequence[Request]) -> Generator[tuple[Request, Chunk], None, None]:
         """The chunks of these requests. The first error, or closing the generator, cancels the rest."""
         unfinished: list[Request] = []
-        waiting, started = iter(requests), time.perf_counter()
+        waiting, started, group = iter(requests), time.perf_counter(), object()
         try:
             while True:
                 # Every step scans the started requests, so only two batches of them start at a time.
                 for request in islice(waiting, 2 * self._max_batch - len(unfinished)):
+                    request.group = group
                     self.start(request, unfinished)
                     request.started = started
                 if not unfinished:

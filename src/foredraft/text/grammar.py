@@ -3,6 +3,8 @@
 import json
 import re
 import threading
+import time
+import timeit
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -30,6 +32,13 @@ MAX_PROPERTIES = 1000
 _LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
 # Each optional property that may come next takes four items of the parser's row.
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=5 * MAX_PROPERTIES, verbose_errors=False)
+# llguidance's own limits miss an ambiguous grammar, whose work grows as the cube of the reply. So a token
+# gets a multiple of the CPU time that a simple grammar takes for this vocabulary on this machine. The slowest
+# ordinary schema that we found, strings with a maxLength, takes 7 times that.
+_SIMPLE_GRAMMAR = "start: letter+\nletter: /[a-z ]/"
+_TOKEN_ALLOWANCE, _LEAST_TOKEN_SECONDS = 25, 0.02
+_OVERDRAFT = 10  # tokens' allowances, for the odd slow one
+_DRAFT_SECONDS = 0.025  # after which a round's further drafts are refused unseen
 _STACK_BYTES = 256 << 20  # taken only as it is used
 _stack_setting = threading.Lock()
 
@@ -88,6 +97,10 @@ class Vocabulary:
             self.tokens = llguidance.LLTokenizer(described, max(size, end + 1), eos_token=end)
         except ValueError as error:
             raise InputError(f"llguidance cannot read this model's tokenizer: {error}") from None
+        simple = min(
+            timeit.repeat(lambda: self._compile(_SIMPLE_GRAMMAR), timer=time.thread_time, number=1, repeat=3)
+        )
+        self._token_seconds = max(_TOKEN_ALLOWANCE * simple, _LEAST_TOKEN_SECONDS)
 
     def bytes_of(self, token: int) -> bytes:
         return self.tokens.decode_bytes([token])
@@ -109,7 +122,7 @@ class Vocabulary:
         matcher = _on_a_deep_stack(lambda: self._compiled(source))
         if matcher.is_error():
             raise InputError(f"cannot enforce {name}: {_cause(matcher)}")
-        return Matcher(matcher.deep_copy(), self.size, self.tokens.eos_token)
+        return Matcher(matcher.deep_copy(), self.size, self.tokens.eos_token, self._token_seconds)
 
     def _compile(self, source: str) -> Any:
         matcher = llguidance.LLMatcher(self.tokens, source, log_level=0, limits=_LIMITS)
@@ -124,8 +137,10 @@ class Matcher:
     Drafts are tried on a copy, so whatever they do to it, the reply's own sees only committed tokens.
     """
 
-    def __init__(self, compiled: Any, vocab_size: int, own_end: int) -> None:
+    def __init__(self, compiled: Any, vocab_size: int, own_end: int, token_seconds: float) -> None:
         self._committed, self._size, self._own_end = compiled, vocab_size, own_end
+        self.seconds = self._draft_seconds = self._overdraft = 0.0
+        self._token_seconds = token_seconds
         self._scout: Any = None
         self._scouted: tuple[int, ...] = ()  # how far the scout is ahead
         self._masks: dict[tuple[int, ...], Mask] = {}
@@ -135,9 +150,12 @@ class Matcher:
         return bool(self._committed.is_stopped())
 
     def advance(self, token: int) -> None:
+        start = time.thread_time()
         self._committed.consume_token(token)
         self._require_sound()
         self._masks.clear()
+        self._draft_seconds, self._overdraft = 0.0, max(self._overdraft - self._token_seconds, 0)
+        self._charge(start, drafted=False)
         if self._scout is not None:
             self._scout = self._scout if self._move_scout((token,)) else None
             self._scouted = ()
@@ -145,7 +163,8 @@ class Matcher:
     def allowed(self, ends: Collection[int], ahead: Sequence[int] = ()) -> Mask:
         path = tuple(ahead)
         if path not in self._masks:
-            if path and not self._move_scout(path):
+            start = time.thread_time()
+            if path and (self._draft_seconds > _DRAFT_SECONDS or not self._move_scout(path)):
                 return np.zeros(self._size, np.bool_)
             matcher = self._scout if path else self._committed
             bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
@@ -155,7 +174,19 @@ class Matcher:
             if matcher.is_accepting():
                 mask[list(ends)] = True
             self._masks[path] = mask
+            self._charge(start, drafted=bool(path))
         return self._masks[path]
+
+    def _charge(self, start: float, drafted: bool) -> None:
+        """Drafts do not count toward the limit, so they cannot change whether a reply fails."""
+        self.seconds += (spent := time.thread_time() - start)
+        self._draft_seconds += spent * drafted
+        self._overdraft += spent * (not drafted)
+        if self._overdraft > _OVERDRAFT * self._token_seconds:
+            raise InputError(
+                "the grammar takes too long for each token; simplify it "
+                "(the usual cause is a rule that can match the same text in many ways)"
+            )
 
     def _move_scout(self, path: tuple[int, ...]) -> bool:
         if self._scout is None or self._scout.is_error():
