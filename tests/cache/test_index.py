@@ -45,7 +45,7 @@ class Model(Paged):
         super().__init__(self.memory)
         if max_states:
             self.max_states = self.max_snapshots = max_states
-            self.states = RecurrentStates(*[lambda: np.zeros(1, np.float32)] * 2)
+            self.recurrent = RecurrentStates(*[lambda: np.zeros(1, np.float32)] * 2)
 
     def write(self, sequence, salt, tokens, certain=True):
         known, right = sequence.length, digests(salt, sequence.tokens + tokens)
@@ -55,8 +55,8 @@ class Model(Paged):
         self.memory.full.flat[slots[known:]] = self.memory.windowed.flat[slots[known:]] = right[known:]
         assert self.memory.full.flat[slots].tolist() == right
         assert self.memory.windowed.flat[slots[window:]].tolist() == right[window:]
-        if self.states:
-            (plan,) = self.states.plan([rows], self.make_room_for_states)
+        if self.recurrent:
+            (plan,) = self.recurrent.plan([rows], self.make_room_for_states)
             states = {**dict(enumerate(plan.states)), -1: np.zeros(1)}
             for row, record, source, destination in plan.steps:
                 assert row < 0 or states[source][0] == [0, *right][known + row]

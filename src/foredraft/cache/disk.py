@@ -22,7 +22,7 @@ class DiskTier:
     identity: bytes  # the chain starts from it, so a file is found only by the very computation that made it
     storage: PageBytes
     resident_pages: Collection[int]
-    states: RecurrentStates | None
+    recurrent: RecurrentStates | None
 
     def load_page(self, sequence: PagedSequence, tokens: Sequence[int]) -> bool:
         """Extends the sequence to the end of its page, if the disk has that."""
@@ -32,8 +32,8 @@ class DiskTier:
     def load_state(self, sequence: PagedSequence, tokens: Sequence[int]) -> tuple[int, State | None]:
         """The last state on disk that is beyond the sequence's start and within a page of its end."""
         for length in range(min(len(tokens), len(sequence.keys) * PAGE_SLOTS), sequence.start, -1):
-            if self.states and (data := self._load(sequence, tokens, length, b"state")) is not None:
-                return length, self.states.from_bytes(data)
+            if self.recurrent and (data := self._load(sequence, tokens, length, b"state")) is not None:
+                return length, self.recurrent.from_bytes(data)
         return 0, None
 
     def save_pages(self, sequence: PagedSequence) -> None:

@@ -19,19 +19,19 @@ class Paged(PrefixIndex):
     """Adds rows to the sequences of its index."""
 
     scores_trees = True
-    states: RecurrentStates | None = None  # for a model with gated-delta layers
+    recurrent: RecurrentStates | None = None  # for a model with gated-delta layers
 
     def persist(self, store: Store, identity: bytes) -> None:
         """Adds the disk tier, for a storage that offers `PageBytes`."""
         resident = self.windows.resident_pages
-        self.disk = DiskTier(store, identity, cast(PageBytes, self._storage), resident, self.states)
+        self.disk = DiskTier(store, identity, cast(PageBytes, self._storage), resident, self.recurrent)
 
     def open(self, tokens: Sequence[int], cache_salt: int = 0) -> PagedSequence:
         return self.acquire(tokens, cache_salt)
 
     def keep(self, sequence: PagedSequence, path: Sequence[int]) -> None:
         assert [sequence.parents[row] for row in path] == [-1, *path][:-1]
-        snapshots = sequence.state.keep(path) if self.states and sequence.pending else {}
+        snapshots = sequence.state.keep(path) if self.recurrent and sequence.pending else {}
         if path and path[-1] != len(path) - 1:
             slots = slots_of(sequence, sequence.length)
             self._storage.move_slots(slots[list(path)], slots[: len(path)])

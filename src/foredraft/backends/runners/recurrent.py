@@ -29,16 +29,16 @@ def state_budget(state_floats: int, record_floats: int, memory: int) -> StateBud
 
 
 class RecurrentTarget(TargetRunner):
-    states: RecurrentStates
+    recurrent: RecurrentStates
 
     def __init__(self, budget: StateBudget, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.max_states = self.max_snapshots = budget.states
         zeros = self.device.zeros
-        self.states = RecurrentStates(
+        self.recurrent = RecurrentStates(
             partial(zeros, budget.state_floats), partial(zeros, budget.record_floats)
         )
 
     def _run(self, batch: Batch) -> Array:
-        batch.delta_steps = self.states.plan(batch.parts, self.make_room_for_states)
+        batch.delta_steps = self.recurrent.plan(batch.parts, self.make_room_for_states)
         return super()._run(batch)
