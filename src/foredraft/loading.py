@@ -34,6 +34,22 @@ class Footprint(NamedTuple):
     weight_bytes: int
     bytes_per_token: int
     context_length: int
+    device: str
+    memory: int  # of that device
+
+    def cache_tokens(self, asked: int | None, memory: int) -> int:
+        """The KV cache's size within so many bytes: by default, up to half of what the weights leave."""
+        if self.weight_bytes > 0.98 * memory:
+            raise InputError(
+                f"the weights need {self.weight_bytes / 1e9:.1f} GB, and memory is {memory / 1e9:.1f} GB; "
+                "use a smaller model or weight format"
+            )
+        fitting = (memory - self.weight_bytes) // self.bytes_per_token
+        if asked is None:
+            return max(min(max(self.context_length, _LEAST_DEFAULT_CACHE), fitting // 2), 2)
+        if type(asked) is not int or not 2 <= asked <= fitting:
+            raise InputError(f"cache_tokens must be from 2 to the {fitting} that memory holds, not {asked!r}")
+        return asked
 
 
 @dataclass(frozen=True)
@@ -103,12 +119,13 @@ def assemble(
         plan.describe(draft_backend, described)
         captures = plan.captures
     weight_bytes = described.weight_bytes + (plan.weight_bytes if plan else 0)
-    free = _free_memory(min(backend.memory(), options.memory or backend.memory()), weight_bytes)
     per_token = described.bytes_per_token(captures) + (plan.bytes_per_token() if plan else 0)
+    memory = backend.memory()
+    footprint = Footprint(weight_bytes, per_token, described.context_length, backend.device_name, memory)
     if options.reserve:
-        cache_tokens = options.reserve(Footprint(weight_bytes, per_token, described.context_length))
+        cache_tokens = options.reserve(footprint)
     else:
-        cache_tokens = _cache_tokens(options.cache_tokens, described.context_length, free // per_token)
+        cache_tokens = footprint.cache_tokens(options.cache_tokens, min(memory, options.memory or memory))
     if plan:
         plan.open(described)
     target = described.load(cache_tokens, captures)
@@ -141,20 +158,3 @@ def _lookups(tokenizer: Tokenizer, options: LoadOptions, cache_dir: Path | None)
         options.progress("Indexing the corpus")
         lookups.append(CorpusDrafter(read_corpus(options.corpus), tokenizer.encode))
     return lookups
-
-
-def _free_memory(memory: int, weight_bytes: int) -> int:
-    if weight_bytes > 0.98 * memory:
-        raise InputError(
-            f"the weights need {weight_bytes / 1e9:.1f} GB, and memory is {memory / 1e9:.1f} GB; "
-            "use a smaller model or weight format"
-        )
-    return memory - weight_bytes
-
-
-def _cache_tokens(asked: int | None, context_length: int, fitting: int) -> int:
-    if asked is None:
-        return max(min(max(context_length, _LEAST_DEFAULT_CACHE), fitting // 2), 2)
-    if type(asked) is not int or not 2 <= asked <= fitting:
-        raise InputError(f"cache_tokens must be from 2 to the {fitting} that memory holds, not {asked!r}")
-    return asked

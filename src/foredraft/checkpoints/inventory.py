@@ -18,6 +18,10 @@ class LocalModel(NamedTuple):
 
 
 def local_models() -> list[LocalModel]:
+    return [*hub_models(), *map(_in_ollamas_store, ollama.manifests())]
+
+
+def hub_models() -> list[LocalModel]:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     found: dict[str, LocalModel] = {}
@@ -26,11 +30,14 @@ def local_models() -> list[LocalModel]:
         for snapshot in cached_snapshots(repo, None):
             for model in _in_snapshot(repo, snapshot):
                 found.setdefault(model.name, model)
-    for name in ollama.manifests():
-        found[name] = LocalModel(name, ollama.PREFIX + name, 0)
-        with contextlib.suppress(InputError):  # opening it will say what is wrong
-            found[name] = found[name]._replace(size=_size(ollama.find(name).files))
     return list(found.values())
+
+
+def _in_ollamas_store(name: str) -> LocalModel:
+    size = 0
+    with contextlib.suppress(InputError):  # opening it will say what is wrong
+        size = _size(ollama.find(name).files)
+    return LocalModel(name, ollama.PREFIX + name, size)
 
 
 def _in_snapshot(repo: str, snapshot: Path) -> Iterator[LocalModel]:
