@@ -1,9 +1,10 @@
-cmake_minimum_required(VERSION 3.18)
-project(foredraft LANGUAGES NONE)
+cmake_minimum_required(VERSION 3.19)
 
-if(WIN32)
-  message(FATAL_ERROR "foredraft does not run on Windows. Install it in WSL, the Windows Subsystem for Linux.")
+# The kernels use vector extensions that Microsoft's compiler lacks, so Windows gets a Clang from PyPI.
+if(NOT CMAKE_TOOLCHAIN_FILE AND (FOREDRAFT_TARGET OR CMAKE_HOST_WIN32))
+  set(CMAKE_TOOLCHAIN_FILE ${CMAKE_CURRENT_LIST_DIR}/cmake/zig.cmake)
 endif()
+project(foredraft LANGUAGES NONE)
 
 set(cure "Run `sudo apt install g++` (Debian, Ubuntu), `sudo dnf install gcc-c++` (Fedora) or `xcode-select --install` (macOS), then install again.")
 include(CheckLanguage)
@@ -16,6 +17,11 @@ if(NOT "cxx_std_20" IN_LIST CMAKE_CXX_COMPILE_FEATURES)
   message(FATAL_ERROR "foredraft needs a C++20 compiler, and ${CMAKE_CXX_COMPILER} is older. ${cure}")
 endif()
 
+# GCC does not align the stack for AVX there, and the kernels would crash.
+if(WIN32 AND (MSVC OR NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang))
+  message(FATAL_ERROR "On Windows foredraft needs Clang. Name no toolchain file, and the build brings its own.")
+endif()
+
 option(FOREDRAFT_CHECKS "Build the kernels' own test program in place of the extension" OFF)
 option(FOREDRAFT_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, to test them on AVX2" OFF)
 
@@ -23,14 +29,23 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-find_package(Threads REQUIRED)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 add_library(arithmetic STATIC
   csrc/cached_attention.cpp csrc/matrix.cpp csrc/pass.cpp csrc/processor.cpp csrc/program.cpp
   csrc/experts.cpp csrc/gated_delta.cpp csrc/thread_pool.cpp csrc/top_k.cpp csrc/isa/portable.cpp)
 # The compiler may not fuse or reorder arithmetic: a row must round the same on every path.
 target_compile_options(arithmetic PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
-target_link_libraries(arithmetic PUBLIC Threads::Threads)
+
+if(WIN32)
+  target_sources(arithmetic PRIVATE csrc/system/windows.cpp)
+elseif(APPLE)
+  target_sources(arithmetic PRIVATE csrc/system/macos.cpp)
+else()
+  target_sources(arithmetic PRIVATE csrc/system/linux.cpp)
+  find_package(Threads REQUIRED)
+  target_link_libraries(arithmetic PUBLIC Threads::Threads)
+endif()
 
 set(architectures ${CMAKE_SYSTEM_PROCESSOR})
 if(CMAKE_OSX_ARCHITECTURES)
@@ -76,8 +91,12 @@ endif()
 if(architectures MATCHES "aarch64|arm64")
   set(half arm64)
   set(macro __aarch64__)
-  add_isa(neon -march=armv8.2-a+dotprod)
-  add_isa(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
+  set(neon -march=armv8.2-a+dotprod)
+  if(FOREDRAFT_ZIG)  # which takes only its own names of CPUs
+    set(neon -mcpu=apple_m1)
+  endif()
+  add_isa(neon ${neon})
+  add_isa(neon_i8mm ${neon}+i8mm)
 endif()
 
 if(FOREDRAFT_CHECKS)
@@ -87,7 +106,7 @@ if(FOREDRAFT_CHECKS)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_kernels csrc/bindings.cpp)
+  nanobind_add_module(_kernels csrc/bindings.cpp csrc/bind_memory.cpp)
   target_link_libraries(_kernels PRIVATE arithmetic)
   install(TARGETS _kernels LIBRARY DESTINATION foredraft/backends/native)
 endif()

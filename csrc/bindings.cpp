@@ -16,6 +16,9 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace foredraft {
+
+void bind_memory(nb::module_& module);
+
 namespace {
 
 template <class T, int Dimensions>
@@ -311,5 +314,6 @@ NB_MODULE(_kernels, module) {
 
   bind_experts(module);
   bind_gated_delta(module);
+  bind_memory(module);
   bind_program(module);
 }

@@ -1,9 +1,9 @@
 #include "cached_attention.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <thread>
 
 #include "require.h"
@@ -234,7 +234,7 @@ struct CachedAttention::Job {
   void start_merging() const {
     for (int i = 0; i < count; ++i) {
       Partial& merged = own.merged.items[i];
-      merged.peak = step.sinks.empty() ? -FLT_MAX : step.sinks[head_of(i)],
+      merged.peak = step.sinks.empty() ? std::numeric_limits<float>::lowest() : step.sinks[head_of(i)];
       merged.total = !step.sinks.empty();
       std::fill_n(merged.sums, cache.value_width, 0.f);
     }

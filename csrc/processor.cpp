@@ -1,45 +1,69 @@
 #include "processor.h"
 
+#include <stdexcept>
+
+#include "system/system.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__APPLE__)
-#include <sys/sysctl.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <asm/hwcap.h>
-#include <sys/auxv.h>
 #endif
 
 namespace foredraft {
 
 extern const Kernels kAvx512Bf16, kAvx512Vnni, kAvx512Bw, kAvxVnni, kAvx2, kI8mm, kNeon, kPortable;
 
+#if defined(__x86_64__)
+namespace {
+
+// Asked of the CPU itself. The compiler's built-in checks need a library that not every system has.
+struct X86 {
+  X86() {
+    const Leaf first = leaf(1, 0), seventh = leaf(7, 0), more = leaf(7, 1);
+    unsigned saved = 0, unused;  // the registers that the system saves for each thread
+    if (first.c >> 27 & 1) asm volatile("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
+    const bool saves_avx512 = (saved & 0xe0) == 0xe0 || system::cpu_features().avx512_on_demand;
+    const bool fma = first.c >> 12 & 1, f16c = first.c >> 29 & 1;
+    const bool avx512_f = seventh.b >> 16 & 1, avx512_bw = seventh.b >> 30 & 1, avx512_vl = seventh.b >> 31;
+    amd = leaf(0, 0).b == signature_AMD_ebx;
+    avx2 = (saved & 6) == 6 && (seventh.b >> 5 & 1) && fma && f16c;
+    avx512 = avx2 && saves_avx512 && avx512_f && avx512_bw && avx512_vl;
+    avx512_vnni = seventh.c >> 11 & 1, avx512_bf16 = more.a >> 5 & 1, avx_vnni = more.a >> 4 & 1;
+#ifdef AVX512_EMULATED
+    avx512 = avx512_vnni = avx512_bf16 = avx_vnni = avx2;
+#endif
+  }
+
+  struct Leaf {
+    unsigned a = 0, b = 0, c = 0, d = 0;
+  };
+
+  // All zeros if the CPU has no such leaf.
+  static Leaf leaf(unsigned number, unsigned part) {
+    Leaf found;
+    __get_cpuid_count(number, part, &found.a, &found.b, &found.c, &found.d);
+    return found;
+  }
+
+  bool amd, avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16;
+};
+
+const X86 cpu;
+
+}  // namespace
+#endif
+
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported;
 #if defined(__x86_64__)
-  // Older compilers have no names for these features.
-  unsigned a = 0, b = 0, c = 0, d = 0;
-  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c >> 29 & 1);
-  if (!__get_cpuid_count(7, 1, &a, &b, &c, &d)) a = 0;
-  bool avx_vnni = a >> 4 & 1, bf16 = a >> 5 & 1, vnni = __builtin_cpu_supports("avx512vnni");
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
-  bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-#ifdef AVX512_EMULATED
-  avx512 = vnni = bf16 = avx_vnni = avx2;
-#endif
-  if (avx512 && vnni && bf16) supported.push_back(&kAvx512Bf16);
-  if (avx512 && vnni) supported.push_back(&kAvx512Vnni);
-  if (avx512) supported.push_back(&kAvx512Bw);
-  if (avx2 && avx_vnni) supported.push_back(&kAvxVnni);
-  if (avx2) supported.push_back(&kAvx2);
-#elif defined(__aarch64__) && defined(__APPLE__)
-  int i8mm = 0;
-  size_t size = sizeof i8mm;
-  if (!sysctlbyname("hw.optional.arm.FEAT_I8MM", &i8mm, &size, nullptr, 0) && i8mm)
-    supported.push_back(&kI8mm);
-  supported.push_back(&kNeon);
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP2) >> 13 & 1) supported.push_back(&kI8mm);  // older headers lack HWCAP2_I8MM
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported.push_back(&kNeon);
+  if (cpu.avx512 && cpu.avx512_vnni && cpu.avx512_bf16) supported.push_back(&kAvx512Bf16);
+  if (cpu.avx512 && cpu.avx512_vnni) supported.push_back(&kAvx512Vnni);
+  if (cpu.avx512) supported.push_back(&kAvx512Bw);
+  if (cpu.avx2 && cpu.avx_vnni) supported.push_back(&kAvxVnni);
+  if (cpu.avx2) supported.push_back(&kAvx2);
+#elif defined(__aarch64__)
+  const system::CpuFeatures cpu = system::cpu_features();
+  if (cpu.dot_product && cpu.i8mm) supported.push_back(&kI8mm);
+  if (cpu.dot_product) supported.push_back(&kNeon);
 #endif
   supported.push_back(&kPortable);
   return supported;
@@ -50,9 +74,9 @@ size_t Processor::prefetch_distance([[maybe_unused]] Format format, [[maybe_unus
   // While reading is the limit, Zen 4's own prefetcher does best if it sees one stream. A second one, far
   // ahead, slows q8 by up to a quarter and bf16 by half.
   const bool reads_in_order = &kernels == &kAvx512Bf16;
-  if (reads_in_order && __builtin_cpu_is("amd") && rows + 2 <= kLayouts[int(format)].bits) return 320;
+  if (reads_in_order && cpu.amd && rows + 2 <= kLayouts[int(format)].bits) return 320;
   // On Zen 3, one or two rows are a tenth slower from twice as far, and more rows from half as far.
-  if (&kernels == &kAvx2 && __builtin_cpu_is("amd")) return rows <= 2 ? 1408 : 2560;
+  if (&kernels == &kAvx2 && cpu.amd) return rows <= 2 ? 1408 : 2560;
 #endif
   // On Skylake, half of this makes five rows a tenth slower, and twice as much changes nothing. A
   // non-temporal prefetch skips the second-level cache there, and makes one row 1.7 times slower.

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "fair_mutex.h"
 #include "kernels.h"
 #include "thread_pool.h"
 
@@ -17,8 +18,8 @@ const Kernels& kernels_for(const std::string& isa);
 struct Processor {
   Processor(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {}
 
-  // Every use of the pool holds this.
-  [[nodiscard]] std::unique_lock<std::mutex> acquire() {
+  // Every use of the pool holds this, so engines on several threads may share a processor.
+  [[nodiscard]] std::unique_lock<FairMutex> acquire() {
     std::unique_lock lock(in_use);
     pool.notice_fork();
     return lock;
@@ -29,7 +30,7 @@ struct Processor {
 
   const Kernels& kernels;
   ThreadPool pool;
-  std::mutex in_use;
+  FairMutex in_use;
 };
 
 constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }

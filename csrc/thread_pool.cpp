@@ -1,10 +1,9 @@
 #include "thread_pool.h"
 
-#include <unistd.h>
-
 #include <chrono>
 
 #include "require.h"
+#include "system/system.h"
 
 namespace foredraft {
 namespace {
@@ -48,7 +47,7 @@ void ThreadPool::Waiters::wake() {
   signal.notify_all();
 }
 
-ThreadPool::ThreadPool(int threads) : crew_(std::make_unique<Crew>()), process_(getpid()) {
+ThreadPool::ThreadPool(int threads) : crew_(std::make_unique<Crew>()), process_(system::process_id()) {
   require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
   shares_ = std::vector<Share>(threads);
   try {
@@ -73,8 +72,8 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::notice_fork() {
-  if (process_ == getpid()) return;
-  process_ = getpid();
+  if (process_ == system::process_id()) return;
+  process_ = system::process_id();
   static_cast<void>(crew_.release());  // its threads are gone and may have held its locks
   crew_ = std::make_unique<Crew>();
 }
@@ -121,6 +120,7 @@ void ThreadPool::drain(int thread) {
 }
 
 void ThreadPool::work(int thread) {
+  system::mark_thread_urgent();
   for (uint32_t seen = 0;;) {
     crew_->idle.wait(kWorkerSpinMicroseconds, true, [&] { return job_ != seen; });
     seen = job_;

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -67,7 +65,7 @@ class ThreadPool {
 
   std::vector<Share> shares_;
   std::unique_ptr<Crew> crew_;
-  pid_t process_;
+  long long process_;
   std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<uint32_t> job_{0};
   const void* task_ = nullptr;

@@ -1,42 +1,46 @@
-"""Large blocks of memory that cost nothing until they are written."""
+"""Large blocks of memory that cost nothing until they are written.
 
-import contextlib
-import mmap
-import sys
-from typing import Any
+Windows is the exception. It counts memory against its commit limit from when it is made usable, so a block
+that may stay mostly empty is reserved with `committed=False`, and its parts are committed as they are needed.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.backends.native import _kernels
 from foredraft.errors import InputError
 
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 512 << 20
+_OUT_OF_MEMORY = "out of memory; lower cache_tokens, or use a smaller model or weight format"
 
 
-def reserve(size: int, *, huge_pages: bool = True) -> NDArray[np.uint8]:
+def reserve(size: int, *, huge_pages: bool = True, committed: bool = True) -> NDArray[np.uint8]:
     """Zeroed and aligned. Huge pages spare the address translations that would slow a long read."""
     try:
-        block = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError:
-        raise InputError(
-            "out of memory; lower cache_tokens, or use a smaller model or weight format"
-        ) from None
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # a kernel built without them
-            block.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
-    array = np.frombuffer(block, np.uint8)
+        array = _kernels.reserve(size + _HUGE_PAGE, huge_pages)
+    except MemoryError:
+        raise InputError(_OUT_OF_MEMORY) from None
     start = -array.ctypes.data % _HUGE_PAGE
-    return array[start : start + size]
+    block = array[start : start + size]
+    return commit(block) if committed else block
+
+
+def commit(part: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Makes a part of what `reserve` made usable. What it holds already is kept."""
+    try:
+        _kernels.commit(part)
+    except MemoryError:
+        raise InputError(_OUT_OF_MEMORY) from None
+    return part
 
 
 def discard(part: NDArray[np.uint8]) -> None:
     """Gives back to the system the whole pages in a part of what `reserve` made. They may become zeros."""
-    owner: Any = part.base
-    start = part.ctypes.data - owner.ctypes.data
-    first, last = start + -start % mmap.PAGESIZE, (start + part.size) // mmap.PAGESIZE * mmap.PAGESIZE
-    if first < last:
-        owner.base.obj.madvise(mmap.MADV_DONTNEED, first, last - first)
+    page = _kernels.SYSTEM_PAGE_BYTES
+    aligned = part[-part.ctypes.data % page :]
+    if aligned.size >= page:
+        _kernels.discard(aligned[: aligned.size // page * page])
 
 
 class Arena:
@@ -49,7 +53,7 @@ class Arena:
     def take(self, size: int) -> NDArray[np.uint8]:
         size += -size % 64
         if size > len(self._free):
-            self._free = reserve(max(size, _ARENA_BYTES))
+            self._free = reserve(max(size, _ARENA_BYTES), committed=False)
         taken, self._free = self._free[:size], self._free[size:]
         self.used += size
-        return taken
+        return commit(taken)
