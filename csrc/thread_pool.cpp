@@ -8,10 +8,12 @@
 namespace foredraft {
 namespace {
 
-// Workers outlast the Python between two passes. The caller waits only for tasks under way, so a
-// longer wait means that their thread has lost its core, and sleeping offers it this one.
+// The gaps within a pass are shorter than this, and so is the usual wait for the last task. A worker does
+// not yield in them, since that would give a busy neighbour the rest of its turn each time.
+constexpr int kShortWaitMicroseconds = 30;
+// Workers outlast the Python between two passes. The caller waits only for tasks under way.
 constexpr int kWorkerSpinMicroseconds = 500;
-constexpr int kCallerSpinMicroseconds = 100;
+constexpr int kCallerSpinMicroseconds = 70;
 
 void relax() {
 #if defined(__x86_64__)
@@ -21,24 +23,29 @@ void relax() {
 #endif
 }
 
-}  // namespace
-
+// Returns whether the condition came to hold in time.
 template <class Ready>
-void ThreadPool::Waiters::wait(int spin_microseconds, bool yields, Ready ready) {
+bool spin_until(Ready ready, int microseconds, bool yields = false) {
   using Clock = std::chrono::steady_clock;
-  Clock::time_point deadline = Clock::time_point::max();
+  Clock::time_point deadline;
   for (int spins = 1; !ready(); ++spins) {
     relax();
     if (spins % 256) continue;
-    if (spins == 256) deadline = Clock::now() + std::chrono::microseconds(spin_microseconds);
+    if (spins == 256) deadline = Clock::now() + std::chrono::microseconds(microseconds);
     if (yields) std::this_thread::yield();
-    if (Clock::now() < deadline) continue;
-    std::unique_lock lock(mutex);
-    ++asleep;
-    signal.wait(lock, ready);
-    --asleep;
-    return;
+    if (Clock::now() >= deadline) return false;
   }
+  return true;
+}
+
+}  // namespace
+
+template <class Ready>
+void ThreadPool::Waiters::sleep_until(Ready ready) {
+  std::unique_lock lock(mutex);
+  ++asleep;
+  signal.wait(lock, ready);
+  --asleep;
 }
 
 void ThreadPool::Waiters::wake() {
@@ -84,6 +91,7 @@ void ThreadPool::dispatch(int count, const void* task, Invoke invoke) {
     return;
   }
   task_ = task, invoke_ = invoke;
+  caller_core_.store(system::current_core(), std::memory_order_relaxed);
   unfinished_.store(count, std::memory_order_relaxed);
   for (uint64_t thread = 0; thread < shares_.size(); ++thread) {
     uint64_t begin = count * thread / shares_.size(), end = count * (thread + 1) / shares_.size();
@@ -92,7 +100,19 @@ void ThreadPool::dispatch(int count, const void* task, Invoke invoke) {
   ++job_;
   crew_->idle.wake();
   drain(0);
-  crew_->caller.wait(kCallerSpinMicroseconds, false, [&] { return unfinished_ == 0; });
+  await_workers();
+}
+
+// A worker that has lost its core would hold up the pass for a whole turn of the scheduler, some
+// milliseconds.
+void ThreadPool::await_workers() {
+  auto finished = [&] { return unfinished_ == 0; };
+  if (spin_until(finished, kShortWaitMicroseconds)) return;
+  bool lent = false;
+  for (int thread = 1; thread < threads() && !lent && !finished(); ++thread) {
+    lent = shares_[thread].at_work && system::lend_core(crew_->workers[thread - 1]);
+  }
+  if (lent || !spin_until(finished, kCallerSpinMicroseconds)) crew_->caller.sleep_until(finished);
 }
 
 // Takes a quarter of what is left: few atomic operations early, and a fine balance at the end.
@@ -122,10 +142,20 @@ void ThreadPool::drain(int thread) {
 void ThreadPool::work(int thread) {
   system::mark_thread_urgent();
   for (uint32_t seen = 0;;) {
-    crew_->idle.wait(kWorkerSpinMicroseconds, true, [&] { return job_ != seen; });
+    auto has_job = [&] { return job_ != seen; };
+    if (!spin_until(has_job, kShortWaitMicroseconds) && !spin_until(has_job, kWorkerSpinMicroseconds, true)) {
+      crew_->idle.sleep_until(has_job);
+    }
     seen = job_;
     if (stopping_) return;
+    const int home = system::current_core();
+    shares_[thread].at_work.store(true, std::memory_order_relaxed);
     drain(thread);
+    shares_[thread].at_work.store(false, std::memory_order_relaxed);
+    // Half of a busy core is worth more than a share of the caller's.
+    const int core = system::current_core();
+    if (core >= 0 && core == caller_core_.load(std::memory_order_relaxed))
+      system::leave_core(home, threads());
   }
 }
 

@@ -14,8 +14,9 @@ namespace foredraft {
 // Runs numbered tasks on the calling thread and some workers.
 //
 // Each thread starts on a contiguous share, which keeps its reading sequential, and then takes
-// tasks from the far end of the others' shares. Nobody waits for a thread that has not begun a
-// task, so a worker that is asleep, or displaced by another process, only costs its own share.
+// tasks from the far end of the others' shares, so fast cores do more than slow ones. Nobody waits for a
+// thread that has not begun a task. A worker that another process displaces in the middle of one
+// finishes it on the caller's core.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
@@ -38,13 +39,14 @@ class ThreadPool {
   using Invoke = void (*)(const void* task, int index, int thread);
 
   struct alignas(64) Share {
-    std::atomic<uint64_t> range{0};  // next index, and one past the last in the high half
+    std::atomic<uint64_t> range{0};    // next index, and one past the last in the high half
+    std::atomic<bool> at_work{false};  // its worker may hold tasks
   };
 
-  // Where threads wait for a condition: spinning briefly, then asleep.
+  // Where threads sleep until a condition holds.
   struct Waiters {
     template <class Ready>
-    void wait(int spin_microseconds, bool yields, Ready ready);
+    void sleep_until(Ready ready);
     void wake();
 
     std::atomic<int> asleep{0};
@@ -58,6 +60,7 @@ class ThreadPool {
   };
 
   void dispatch(int count, const void* task, Invoke invoke);
+  void await_workers();
   std::pair<int, int> claim(int share, bool from_front);
   void drain(int thread);
   void work(int thread);
@@ -68,6 +71,7 @@ class ThreadPool {
   long long process_;
   std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<uint32_t> job_{0};
+  std::atomic<int> caller_core_{-1};
   const void* task_ = nullptr;
   Invoke invoke_ = nullptr;
   alignas(64) std::atomic<int> unfinished_{0};

@@ -26,6 +26,10 @@ long long process_id() { return getpid(); }
 
 void mark_thread_urgent() { pthread_set_qos_class_self_np(QOS_CLASS_USER_INITIATED, 0); }
 
+int current_core() { return -1; }
+bool lend_core(std::thread&) { return false; }
+void leave_core(int, int) {}
+
 size_t page_size() { return getpagesize(); }  // 16 kB on Apple silicon
 
 void* reserve(size_t size, bool) {

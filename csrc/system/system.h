@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <thread>
 
 namespace foredraft::system {
 
@@ -16,6 +17,12 @@ CpuFeatures cpu_features();
 long long process_id();
 // Asks that the calling thread be kept on the fast cores, at full speed.
 void mark_thread_urgent();
+
+// Linux keeps a queue of threads for each core, and is slow to move one that has just run. Elsewhere a core
+// that falls idle takes a waiting thread, and these do nothing. No thread stays tied to a core.
+int current_core();                    // or -1
+bool lend_core(std::thread& thread);   // moves it to this core, if it is not running on any
+void leave_core(int to, int threads);  // for `to` or else any other, if there are cores for all the threads
 
 // Memory is first reserved as addresses, then committed, and takes room only once it is written. Linux and
 // macOS need no committing. Windows counts all that is committed against a limit, written or not.

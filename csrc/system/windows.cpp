@@ -17,6 +17,10 @@ void mark_thread_urgent() {
   SetThreadInformation(GetCurrentThread(), ThreadPowerThrottling, &never, sizeof never);
 }
 
+int current_core() { return -1; }
+bool lend_core(std::thread&) { return false; }
+void leave_core(int, int) {}
+
 size_t page_size() {
   SYSTEM_INFO info;
   GetSystemInfo(&info);
