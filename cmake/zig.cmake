@@ -30,5 +30,6 @@ set(CMAKE_CXX_ARCHIVE_CREATE "<CMAKE_AR> ar rcs <TARGET> <OBJECTS>")
 set(CMAKE_CXX_ARCHIVE_FINISH "")
 set(CMAKE_INSTALL_NAME_TOOL unused)
 # Zig builds libc++ for its first link, which takes a minute. CMake's trial programs need not wait for it.
+set(CMAKE_CXX_COMPILER_ID_FLAGS_ALWAYS -c)
 set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)
