@@ -109,7 +109,7 @@ else()
   nanobind_add_module(_kernels csrc/bindings.cpp csrc/bind_memory.cpp)
   target_link_libraries(_kernels PRIVATE arithmetic)
   if(APPLE AND FOREDRAFT_ZIG)  # whose linker cannot read nanobind's list of Python's symbols
-    set_target_properties(nanobind-static PROPERTIES INTERFACE_LINK_OPTIONS -Wl,-undefined,dynamic_lookup)
+    set_target_properties(_kernels PROPERTIES LINK_OPTIONS -Wl,-undefined,dynamic_lookup)
   endif()
   install(TARGETS _kernels LIBRARY DESTINATION foredraft/backends/native)
 endif()
