@@ -261,3 +261,13 @@ def test_an_image_is_what_a_person_sees(mode, paper, ink, options, seen):
     image.save(data, "PNG", **options)
     (opened,) = open_images([{"type": "image", "image": data.getvalue()}])
     assert np.asarray(opened).tolist() == [[[shade] * 3 for shade in seen]]
+
+
+@pytest.mark.parametrize("family", [llava, gemma3])
+def test_small_images_that_would_be_enlarged_beyond_the_limit_are_refused(tmp_path, monkeypatch, family):
+    make(tmp_path, family)
+    monkeypatch.setattr("foredraft.backends.torch.image_reader.MAX_PIXEL_BYTES", 6.5 * 3 * 32 * 32 * 4)
+    engine, dot = Engine.load(tmp_path, threads=1), picture(0).resize((4, 4))
+    assert engine.encode(asking(*[dot] * 6))
+    with pytest.raises(InputError, match="send at most 6 like these"):
+        engine.encode(asking(*[dot] * 500))

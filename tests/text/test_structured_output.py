@@ -121,3 +121,20 @@ def test_mistakes_are_named(drafted, options, cause):
 def test_a_long_chain_of_references_does_not_overflow_the_stack(drafted):
     chain = {f"{link:x}": {"$ref": f"#/$defs/{link + 1:x}"} for link in range(5000)} | {"1388": {"const": 7}}
     assert drafted.generate("a", Sampling(json_schema={"$defs": chain, "$ref": "#/$defs/0"})).text == "7"
+
+
+def test_an_ambiguous_grammar_ends_early_and_a_slow_schema_does_not():
+    engine = real_engine(SMALL)
+
+    def follow(text, schema=None, lark=None):
+        matcher = engine.vocabulary.matcher(schema, None, lark)
+        for count, token in enumerate(engine.tokenizer.encode(text)):
+            followed[0] = count
+            matcher.advance(token)
+            matcher.allowed(())
+
+    followed, words = [0], "once upon a time there was a little girl who lived near the forest " * 7
+    follow('"' + words, schema={"type": "string", "maxLength": 3000})
+    with pytest.raises(InputError, match="takes too long"):
+        follow(words, lark="start: e\ne: e e | /[a-z ]/")
+    assert followed[0] < 60

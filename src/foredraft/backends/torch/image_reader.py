@@ -13,6 +13,10 @@ import transformers
 from foredraft.backends.torch.pretrained import failing_as
 from foredraft.checkpoints.hub import Source
 from foredraft.decoding.protocols import Images
+from foredraft.errors import InputError
+
+MAX_PIXEL_BYTES = 2 << 30  # of a prompt's images, as the model reads them
+_FEW_IMAGES = 4
 from foredraft.text.control_tokens import ESCAPE, escaping_pipeline
 
 
@@ -41,6 +45,7 @@ class ImageProcessor:
     def read(self, text: str, images: Sequence[Any]) -> tuple[list[int], Images]:
         processor = self._escaping_processor if ESCAPE in text else self._processor
         with failing_as("the model's processor refused these images"):
+            self._check_size(images)
             made = processor(
                 text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt"
             )
@@ -63,6 +68,18 @@ class ImageProcessor:
         tokenizer = processor.tokenizer = copy.copy(processor.tokenizer)
         tokenizer._tokenizer = escaping_pipeline(tokenizer.backend_tokenizer, str(processor.chat_template))
         return processor
+
+    def _check_size(self, images: Sequence[Any]) -> None:
+        """Some processors enlarge any image to tens of megabytes, so a small file can ask for much memory."""
+        by_size, total = dict[tuple[int, int], int](), 0
+        for count, image in enumerate(images if len(images) > _FEW_IMAGES else ()):
+            if image.size not in by_size:
+                made = self._processor.image_processor([image], return_tensors="pt")
+                by_size[image.size] = sum(x.nbytes for x in made.values() if isinstance(x, torch.Tensor))
+            if (total := total + by_size[image.size]) > MAX_PIXEL_BYTES:
+                raise InputError(
+                    f"{len(images)} images take too much memory; send at most {count} like these"
+                )
 
     @cached_property
     def _processor(self) -> Any:
