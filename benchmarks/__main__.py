@@ -42,6 +42,8 @@ SECTIONS = {
     "stream": ("server", "measure_stream"),
     "stream-360m": ("server", "measure_small_stream"),
     "neighbours": ("neighbours", "measure"),
+    "neighbours-360m": ("neighbours", "measure_sharing"),
+    "neighbours-images": ("neighbours", "measure_images"),
     "clients": ("server", "measure_clients"),
 }
 

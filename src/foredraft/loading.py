@@ -26,6 +26,7 @@ ModelName = str | os.PathLike[str]
 Corpus = Sequence[str | os.PathLike[str]] | None
 
 _LEAST_DEFAULT_CACHE = 8192  # tokens, so that a model with a short context can still batch
+_SPARE_CACHE = 1024  # tokens, so that short requests can run beside one that fills the context
 
 
 class Footprint(NamedTuple):
@@ -46,7 +47,7 @@ class Footprint(NamedTuple):
             )
         fitting = (memory - self.weight_bytes) // self.bytes_per_token
         if asked is None:
-            return max(min(max(self.context_length, _LEAST_DEFAULT_CACHE), fitting // 2), 2)
+            return max(min(max(self.context_length, _LEAST_DEFAULT_CACHE) + _SPARE_CACHE, fitting // 2), 2)
         if type(asked) is not int or not 2 <= asked <= fitting:
             raise InputError(f"cache_tokens must be from 2 to the {fitting} that memory holds, not {asked!r}")
         return asked
