@@ -99,7 +99,7 @@ class Core:
             request.stats.seconds["prompt"] += clock() - drafted
 
         if prefills:
-            self.scheduler.pace(prefill_rows, clock() - drafted)
+            self.scheduler.pace(prefill_rows, clock() - walked + scored - drafted)
         else:
             self.planner.costs.observe(row, context, len(trees), scored - drafted)
         for tree, path in paths:

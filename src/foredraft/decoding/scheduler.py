@@ -99,7 +99,7 @@ class Scheduler:
 
     def _take_turns(self, decoding: list[Request]) -> list[Request]:
         """Leaves out those whose slow grammars would make the round too long. They go first next time."""
-        left, resting = self.max_pause / 2, set()
+        left, resting = self.max_pause / 4, set()
         for request in sorted((one for one in decoding if one.grammar), key=attrgetter("last_turn")):
             assert request.grammar
             if left < 0 and request.grammar.seconds > _QUICK_GRAMMAR_SECONDS:

@@ -14,10 +14,10 @@ from foredraft.backends.torch.pretrained import failing_as
 from foredraft.checkpoints.hub import Source
 from foredraft.decoding.protocols import Images
 from foredraft.errors import InputError
+from foredraft.text.control_tokens import ESCAPE, escaping_pipeline
 
 MAX_PIXEL_BYTES = 2 << 30  # of a prompt's images, as the model reads them
 _FEW_IMAGES = 4
-from foredraft.text.control_tokens import ESCAPE, escaping_pipeline
 
 
 class TorchImageReader:
