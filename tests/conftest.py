@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 from support import make_checkpoint
+from support.without_torch import lacking_module
 
 from foredraft import Engine
 from foredraft.backends.native import _kernels
@@ -14,6 +15,22 @@ settings.load_profile("seeded")
 # float32 references. Tests that take the `isa` fixture still run on it.
 if _kernels.supported_isas()[0] == "avx512":
     os.environ.setdefault("FOREDRAFT_ISA", "avx512bw")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and (module := lacking_module(ImportError(report.longreprtext))):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {module}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.excinfo and (module := lacking_module(call.excinfo.value)):
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"needs {module}")
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -64,15 +64,3 @@ def test_saving_over_an_open_file_is_whole_or_not_at_all(tmp_path):
         assert held.read() == b"old"
     save(path, b"newer\n")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"newer\n"]
-
-
-def test_waiting_bytes_are_seen_and_left(tmp_path):
-    reader, writer = os.pipe()
-    assert not system.has_waiting_bytes(reader)
-    os.write(writer, b"text")
-    assert system.has_waiting_bytes(reader) and os.read(reader, 9) == b"text"
-    os.close(reader), os.close(writer)
-    (tmp_path / "text").write_bytes(b"text")
-    with (tmp_path / "text").open("rb") as file:
-        assert system.has_waiting_bytes(file.fileno())
-        assert file.read() and not system.has_waiting_bytes(file.fileno())

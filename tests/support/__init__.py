@@ -9,13 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-import torch
-import transformers
 
 from foredraft import Engine, Speculation
 from foredraft.decoding.protocols import Rows
 from foredraft.jobs.bench.compare import BUNDLED
 from foredraft.jobs.prompt_file import read_prompts
+from support.without_torch import HAS_TORCH, NoReference, write_llama
 
 ROOT = Path(__file__).parents[2]
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
@@ -54,19 +53,31 @@ def byte_tokenizer():
     return tokenizer
 
 
-def make_checkpoint(folder, family="llama", dtype=torch.bfloat16, shard_size="1GB", seed=0, **settings):
-    """Saves a tiny random model with awkward sizes, and returns it in float32."""
+def make_checkpoint(folder, family="llama", dtype=None, shard_size="1GB", seed=0, **settings):
+    """Saves a tiny random model with awkward sizes, by default in bf16, and returns it in float32.
+
+    Without PyTorch, a plain Llama is still saved, and a test skips only if it uses what is returned.
+    """
     sizes = {
         "vocab_size": 259, "hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2,
         "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 12, "max_position_embeddings": 512,
         "bos_token_id": 1, "eos_token_id": 2,
     }  # fmt: skip
+    if not HAS_TORCH and family == "llama" and settings.keys() <= {*sizes, "tie_word_embeddings"}:
+        write_llama(folder, sizes | settings, seed)
+        save_tokenizer(folder)
+        return NoReference()
+    import torch
+    import transformers
+
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **{**sizes, **settings})
-    return save_model(transformers.AutoModelForCausalLM, config, folder, dtype, shard_size)
+    return save_model(transformers.AutoModelForCausalLM, config, folder, dtype or torch.bfloat16, shard_size)
 
 
 def randomise(model):
+    import torch
+
     with torch.no_grad():
         for name, weight in model.named_parameters():
             fan_in = weight.shape[1] if weight.ndim == 2 else weight.shape[-1] if weight.ndim else 1
@@ -75,13 +86,21 @@ def randomise(model):
     return model.eval()
 
 
-def save_model(loader, config, folder, dtype=torch.float32, shard_size="1GB"):
-    randomise(loader.from_config(config)).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+def save_model(loader, config, folder, dtype=None, shard_size="1GB"):
+    import torch
+
+    randomise(loader.from_config(config)).to(dtype or torch.float32).save_pretrained(
+        folder, max_shard_size=shard_size
+    )
+    save_tokenizer(folder)
+    return loader.from_pretrained(folder, dtype=torch.float32)
+
+
+def save_tokenizer(folder):
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"chat_template": TEMPLATE, "eos_token": "</s>"})
     )
-    return loader.from_pretrained(folder, dtype=torch.float32)
 
 
 def edit_config(folder, file="config.json", **changes):
@@ -105,6 +124,8 @@ def prefill_logits(target, tokens):
 
 
 def reference_logits(model, tokens):
+    import torch
+
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
 

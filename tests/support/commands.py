@@ -15,7 +15,7 @@ from foredraft.cli.main import main
 
 def run(*arguments, stdin="", status=0):
     command = [sys.executable, "-m", "foredraft", *map(str, arguments)]
-    done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8", timeout=120)
     assert done.returncode == status, done.stderr
     return done
 

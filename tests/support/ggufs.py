@@ -8,7 +8,6 @@ import subprocess
 import gguf
 import numpy as np
 import pytest
-import torch
 
 Type = gguf.GGMLQuantizationType
 # Where in a block its f16 scales lie, for the types that the gguf package decodes but cannot make.
@@ -59,6 +58,8 @@ def write_gguf(path, model, tokenizer, kind="F32", keys=None, tensors=None, **op
 
     `tokenizer` is a folder with a byte-level one. `keys` and `tensors` are added; None removes one.
     """
+    import torch
+
     config = model.config
     architecture = config.model_type.removesuffix("_text").replace("mistral", "llama")
     known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)

@@ -9,7 +9,6 @@ else:
 
 change_time = _system.change_time
 has_gpu_driver = _system.has_gpu_driver
-has_waiting_bytes = _system.has_waiting_bytes
 open_for_reading = _system.open_for_reading
 prepare_console = _system.prepare_console
 read_at = _system.read_at

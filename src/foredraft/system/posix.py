@@ -1,8 +1,6 @@
 """Linux and macOS. `windows.py` has the same functions."""
 
-import fcntl
 import os
-import termios
 from pathlib import Path
 
 
@@ -29,11 +27,6 @@ def read_at(descriptor: int, size: int, offset: int) -> bytes:
 def change_time(descriptor: int) -> int:
     """A number that any write changes, and that copying tools do not set back as they do the mtime."""
     return os.fstat(descriptor).st_ctime_ns
-
-
-def has_waiting_bytes(descriptor: int) -> bool:
-    """Whether a pipe or a file has something to read. It takes nothing, and never blocks."""
-    return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
 
 
 def has_gpu_driver() -> bool:

@@ -7,7 +7,6 @@ assert sys.platform == "win32"  # which also tells mypy to skip this file elsewh
 import ctypes.util
 import msvcrt
 import os
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,6 @@ import colorama
 import pywintypes
 import win32api
 import win32file
-import win32pipe
 import win32security
 import winerror
 
@@ -71,13 +69,6 @@ def change_time(descriptor: int) -> int:
         handle = msvcrt.get_osfhandle(descriptor)
         changed = win32file.GetFileInformationByHandleEx(handle, win32file.FileBasicInfo)["ChangeTime"]
     return round(changed.timestamp() * 1e6)
-
-
-def has_waiting_bytes(descriptor: int) -> bool:
-    if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
-        return os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
-    with _as_os_error():
-        return bool(win32pipe.PeekNamedPipe(msvcrt.get_osfhandle(descriptor), 0)[1])
 
 
 def has_gpu_driver() -> bool:

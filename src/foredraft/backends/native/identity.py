@@ -1,7 +1,6 @@
 """A digest of everything that decides the bits in a model's KV cache."""
 
 import hashlib
-import os
 import platform
 from collections.abc import Iterable
 from functools import cache
@@ -12,12 +11,11 @@ import numpy as np
 
 from foredraft.backends.native import _kernels
 from foredraft.decoding.protocols import Rows, Target
+from foredraft.storage import file_version
 
 
 def describe_files(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
-    """Cheaper than reading them. Any write changes a file's ctime, which cannot be set back."""
-    statuses = ((path.name, os.stat(path)) for path in sorted(set(paths)))
-    return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in statuses]
+    return [(path.name, *file_version(path)) for path in sorted(set(paths))]
 
 
 def identity_of(target: Target[Any], *settings: object) -> bytes:
