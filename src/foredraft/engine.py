@@ -44,12 +44,13 @@ class Engine:
     def __init__(self, parts: Parts) -> None:
         self.checkpoint = checkpoint = parts.checkpoint
         self.setup, self.target, self._image_reader = parts.setup, parts.target, parts.image_reader
+        self.model_context_length = parts.model_context_length
         self.tokenizer: Tokenizer = checkpoint.tokenizer
         self.end_tokens: Collection[int] = checkpoint.end_tokens
         self.generation_config: Mapping[str, Any] = checkpoint.generation_config
         self.chat = ChatPrompter(self.tokenizer.render_chat, self.tokenizer.control_tokens)
         self._prediction = PredictionDrafter(self.tokenizer.encode)
-        self.drafters: list[Drafter] = [self._prediction, GrammarDrafter(), NgramDrafter()]
+        self.drafters: list[Drafter] = [self._prediction, GrammarDrafter(), NgramDrafter(self.tokenizer)]
         for drafter in parts.drafters:
             if drafter.name in (other.name for other in self.drafters):
                 raise InputError(f"the drafter's name {drafter.name!r} is taken; choose another")
@@ -75,6 +76,7 @@ class Engine:
         cache_dir_gb: float = DEFAULT_GB,
         history: bool | None = False,
         corpus: Corpus = None,
+        chat_template: str | os.PathLike[str] | None = None,
         progress: Callable[[str], None] = lambda stage: None,
     ) -> "Engine":
         """docs/library.md describes the arguments."""
@@ -91,6 +93,7 @@ class Engine:
             cache_dir_gb=cache_dir_gb,
             history=history,
             corpus=corpus,
+            chat_template=chat_template,
         )
         return cls(assemble(model, draft, options))
 

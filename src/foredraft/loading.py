@@ -61,6 +61,7 @@ class LoadOptions(BackendOptions):
     cache_dir_gb: float = field(default=DEFAULT_GB, kw_only=True)
     history: bool | None = field(default=False, kw_only=True)
     corpus: Corpus = field(default=None, kw_only=True)
+    chat_template: ModelName | None = field(default=None, kw_only=True)
     # For a server with several models: the most bytes that this one may take, and a function that makes
     # room for it and returns its cache_tokens.
     memory: int | None = field(default=None, kw_only=True)
@@ -90,6 +91,7 @@ class Parts:
     image_reader: ImageReader | None = None
     survives_fork: bool = False
     resources: ExitStack = field(default_factory=ExitStack)  # all that closing the engine gives back
+    model_context_length: int = 0  # the model's own limit, if known; the KV cache may set a lower one
 
 
 def assemble(
@@ -102,7 +104,7 @@ def assemble(
     threads = thread_count(options.threads)
     limit, cache_dir = check_size(options.cache_dir_gb), open_cache_dir(options.cache_dir)
     store = Store(cache_dir, limit) if cache_dir else None
-    main = Checkpoint(Description(model))
+    main = Checkpoint(Description(model), options.chat_template)
     found = find_draft(main, draft) if isinstance(draft, str | os.PathLike) else None
     plan = DRAFT_KINDS[found.kind](found, main) if found else None
     name = found.name if found else draft.name if isinstance(draft, Drafter) else None
@@ -143,7 +145,14 @@ def assemble(
         resources.callback(store.close)
     survives_fork = backend.name == draft_backend.name == "native"
     return Parts(
-        main, target, [*lookups, *drafters], setup, described.image_reader(), survives_fork, resources
+        main,
+        target,
+        [*lookups, *drafters],
+        setup,
+        described.image_reader(),
+        survives_fork,
+        resources,
+        described.context_length,
     )
 
 

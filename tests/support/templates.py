@@ -1,5 +1,7 @@
 """Chat templates to test with: published ones where they are at hand, and small ones of the same shapes."""
 
+import itertools
+import random
 from functools import cache
 
 import pytest
@@ -107,3 +109,57 @@ def source_of(name):
 @cache
 def prompter_of(name):
     return ChatPrompter(ChatTemplate(source_of(name), SPECIAL_TOKENS).render)
+
+
+PROPERTIES = [
+    {"type": "string"},
+    {"type": ["string", "null"]},
+    {"anyOf": [{"type": "integer"}, {"type": "null"}], "default": None},
+    {"type": "integer", "enum": [1, 2], "default": 1},
+    {"type": "array", "items": {"type": "string"}},
+    {"type": "object", "additionalProperties": True},
+]
+
+
+def tool(name, **fields):
+    return {"type": "function", "function": {"name": name, **fields}}
+
+
+def call(name, arguments, id="abcdefghi"):
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def any_conversation(seed):
+    """Messages in any order, tools of any shape, and the words that they hold."""
+    chance, words, numbers = random.Random(seed), [], itertools.count()
+
+    def word():
+        words.append(f"w{next(numbers)}w")
+        return words[-1]
+
+    def content():
+        return word() if chance.random() < 0.6 else [{"type": "text", "text": word()} for _ in range(2)]
+
+    messages = []
+    for role in chance.choices(
+        ["system", "developer", "user", "assistant", "calls", "tool"], k=chance.randint(1, 7)
+    ):
+        if role != "calls":
+            messages.append({"role": role, "content": content()})
+            continue
+        ids = [f"call_{next(numbers)}" for _ in range(chance.randint(1, 3))]
+        calls = [call(word(), {word(): word()}, id) for id in ids]
+        said = content() if chance.random() < 0.5 else chance.choice(["", None])
+        thought = chance.choice([{}, {"reasoning_content": "Hm."}])
+        messages.append({"role": "assistant", "content": said, "tool_calls": calls, **thought})
+        answered = chance.sample(ids, len(ids) - (chance.random() < 0.2))
+        messages += [{"role": "tool", "tool_call_id": id, "content": content()} for id in answered]
+    tools = []
+    for _ in range(chance.randint(0, 2)):
+        fields = {"description": word()} if chance.random() < 0.7 else {}
+        if chance.random() < 0.8:
+            keys = (word(), chance.choice(["type", "description", "size"]))
+            properties = {key: chance.choice(PROPERTIES) | {"description": word()} for key in keys}
+            fields["parameters"] = {"type": "object", "properties": properties}
+        tools.append(tool(word(), **fields))
+    return messages, {"tools": tools} if tools else {}, words

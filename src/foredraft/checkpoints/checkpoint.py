@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from foredraft.checkpoints.chat_format import GivenTemplate, give_template, give_usual_template, says_chat
 from foredraft.checkpoints.foreign import refuse_other_forms
 from foredraft.checkpoints.hub import Source
 from foredraft.checkpoints.mtp_layout import find_mtp
@@ -61,9 +62,9 @@ class Description:
 
     @property
     def has_chat_template(self) -> bool:
-        """Found without building the tokenizer."""
+        """Its own or a usual one: whether it is for chat. Found without building the tokenizer."""
         folder, gguf = self.source.folder, self.source.gguf
-        return bool(
+        return says_chat(self.source) or bool(
             gguf.chat_template
             if gguf
             else find_template(folder, read_settings(folder / "tokenizer_config.json"))
@@ -71,7 +72,7 @@ class Description:
 
 
 class Checkpoint:
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: Description, chat_template: GivenTemplate | None = None) -> None:
         self.description, self.name, self.config = description, description.name, description.config
         self.quantization, source = description.quantization, description.source
         self.modelfile = source.modelfile
@@ -82,6 +83,14 @@ class Checkpoint:
         else:
             self.generation_config = read_settings(source.folder / "generation_config.json")
             self.tokenizer = Tokenizer(source.folder)
+        turn_end = None
+        if chat_template is not None:
+            turn_end = give_template(self.tokenizer, chat_template)
+        elif not self.tokenizer.has_chat_template:
+            usual = description.family.chat_template if description.family else None
+            turn_end = give_usual_template(
+                self.tokenizer, source, usual(self.config) if callable(usual) else usual
+            )
 
         # Each of these may name an end-of-sequence token that the others lack, such as the end of a turn.
         named = [
@@ -92,6 +101,8 @@ class Checkpoint:
         ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
         if not all(token is None or type(token) is int for token in ids):
             raise InputError(f"{self.name}: eos_token_id must be a token id or a list of them")
+        if turn_end and self.tokenizer.has_added_token(turn_end):
+            ids.append(self.tokenizer.id_of(turn_end))
         self.end_tokens = frozenset(token for token in [*ids, self.tokenizer.end_token] if token is not None)
 
     def sibling(self, description: Description) -> "Checkpoint":

@@ -40,13 +40,11 @@ class Source:
         self.folder = Path(os.path.expanduser(self.name))
         self.gguf: GgufModel | None = None
         self.modelfile: ollama.Modelfile | None = None
-        ollama_parameters: dict[str, Any] = {}
         if os.path.isfile(self.folder) or os.path.isdir(self.folder):
             paths = _local_gguf(self.name, self.folder)
         elif isinstance(name, str) and _is_ollamas(name):
             self.modelfile = ollama.find(name)
             self.name, paths = self.modelfile.name, self.modelfile.files
-            ollama_parameters = {"template": self.modelfile.template}
         elif isinstance(name, str) and (found := _HUB_ID.fullmatch(name)):
             self._repo = found[1]
             self.folder, files = _snapshot(name, self._repo, found[2] or found[4], tag=found[3])
@@ -59,7 +57,7 @@ class Source:
             from foredraft.checkpoints.gguf import model  # the gguf package is slow to import
 
             self.folder = paths[0].parent
-            self.gguf = model.GgufModel(self.name, paths, gguf_layouts, ollama_parameters)
+            self.gguf = model.GgufModel(self.name, paths, gguf_layouts)
 
     def fetch(self, files: list[str]) -> None:
         missing = [file for file in files if not (self.folder / file).exists()]

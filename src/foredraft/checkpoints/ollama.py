@@ -20,10 +20,11 @@ class Modelfile(NamedTuple):
     files: list[Path]  # the GGUF files
     parameters: dict[str, Any]
     name: str  # as `ollama list` shows it
-    template: str  # in Go's language, so it tells only that the model is meant for chat
+    template: str  # in Go's language, so it only tells which Jinja template to use
     system: str
     messages: list[dict[str, str]]
     license: str
+    renderer: str = ""  # the name of code in Ollama that newer models use in place of a template
 
 
 class Manifest(NamedTuple):
@@ -99,6 +100,7 @@ def find(name: str) -> Modelfile:
     except (ValueError, TypeError, KeyError, RecursionError):
         raise InputError(f"the messages of {stored} are damaged; {again}") from None
     parameters = read_object(layers["params"][0]) if "params" in layers else {}
-    return Modelfile(
-        layers["model"], parameters, stored, text("template"), text("system"), messages, text("license")
-    )
+    config = next((read_object(blob) for blob in layers.get("config", ()) if blob.is_file()), {})
+    texts = text("template"), text("system")
+    renderer = str(config.get("renderer") or "")
+    return Modelfile(layers["model"], parameters, stored, *texts, messages, text("license"), renderer)

@@ -40,8 +40,7 @@ def chat(model: ModelFlags, sampling: SamplingFlags, speculation: SpeculationFla
     given, drafting, arguments = sampling.given(), speculation.speculation(), flags.template_arguments()
     files, images = flags.attachments()
     engine = model.load(history=True)
-    if not engine.tokenizer.has_chat_template:
-        raise InputError(f"{engine.setup.model} has no chat template; use `foredraft generate`")
+    engine.tokenizer.require_template()
     session = _Chat(engine, given, drafting, arguments, flags)
     session.files, session.images = files, images
     notes.print("/help lists the commands, Ctrl-C stops a reply, and /bye or Ctrl-D leaves.", style="dim")

@@ -46,6 +46,9 @@ class ModelFlags:
     cache_dir_gb: Annotated[float, _flag("The most that it may hold. Default: 10.")] = 10
     history: Annotated[bool | None, _flag("Draft from earlier requests. On in chat and with --input.")] = None
     corpus: Annotated[list[str] | None, _flag("Draft from this file or folder. May be repeated.")] = None
+    chat_template: Annotated[
+        str | None, _flag("A Jinja file, or a name such as chatml, in place of the model's.")
+    ] = None
 
     def arguments(self) -> dict[str, Any]:
         """The arguments of `Engine.load`."""

@@ -57,7 +57,7 @@ def generate(
     check_length([*files, Attachment("standard input", piped)], engine.target.context_length)
 
     asked: Any = "".join(file.text for file in files) + prompt
-    if not raw and (engine.tokenizer.has_chat_template or needs_template):
+    if not raw and (engine.tokenizer.is_for_chat or needs_template):
         asked = with_persona(engine.checkpoint, [*chat.opening(), question(prompt, files, images)])
     options = sampling_for(engine.checkpoint, given)
     if as_json:

@@ -113,9 +113,12 @@ def _kv_cache(model: ModelFlags) -> str | None:
 
 def _settings(entry: Entry, model: ModelFlags, defaults: Defaults) -> dict[str, Any]:
     """The settings that change the text, beyond the model and the sampling, where not at their defaults."""
+    from foredraft.checkpoints.chat_format import read_template
+
     rule = vars(entry).get("options", {}).get("acceptance", defaults.speculation["acceptance"])
     settings = {"acceptance": rule, "draft": rule == "hot" and model.draft, "kv_cache": _kv_cache(model)}
     settings |= {"backend": model.backend, "device": model.device}
+    settings["chat_template"] = (given := vars(model).get("chat_template")) and read_template(given)
     return {name: v for name, v in settings.items() if v and v not in ("exact", "auto", "native", "cpu")}
 
 

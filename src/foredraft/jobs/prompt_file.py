@@ -42,7 +42,7 @@ class PromptRecord:
         if system is not None and not self.raw and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         text = messages[0].get("content") if len(messages) == 1 else None
-        if isinstance(text, str) and (raw or not engine.tokenizer.has_chat_template):
+        if isinstance(text, str) and (raw or not engine.tokenizer.is_for_chat):
             return text
         if raw:
             raise InputError("--raw takes one text, not a conversation")

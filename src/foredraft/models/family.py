@@ -55,7 +55,8 @@ class Family:
     bidirectional_images: Collection[str] = ()  # those types in which an image's tokens see each other
     embedding_scale: Callable[[int], float] = lambda hidden_size: 1.0
     mtp: MtpLayer | None = None
-    chat_template: str | None = None  # the name of the usual one, for a chat model's file that has none
+    # The name of the usual one, for a chat model's file that has none. It may depend on the config.
+    chat_template: str | Callable[[Mapping[str, Any]], str] | None = None
     heads: Sequence[KnownHead] = ()
     siblings: Sequence[KnownSibling] = ()
     # Whether transformers should run a config that `read_config` refuses. It ignores what Llama's lack.

@@ -260,6 +260,14 @@ _GGUF_NAMES = GGUF_NAMES | {
 }  # fmt: skip
 _SIZES = {"E2B": (1536, 35), "E4B": (2560, 42), "12B": (3840, 48), "26B-A4B": (2816, 30), "31B": (5376, 60)}
 
+
+def _chat_template(values: Mapping[str, Any]) -> str:
+    """E2B and E4B, known by their embeddings for each layer, get no empty thought when reasoning is off."""
+    text = values.get("text_config")
+    small = (text if isinstance(text, Mapping) else values).get("hidden_size_per_layer_input")
+    return "gemma-4-small" if small else "gemma-4"
+
+
 GEMMA4 = Family(
     MODEL_TYPES,
     read_gemma4_config,
@@ -267,7 +275,7 @@ GEMMA4 = Family(
     multimodal={"gemma4": "gemma4_text", "gemma4_unified": "gemma4_unified_text"},
     bidirectional_images=["gemma4_unified"],
     embedding_scale=GEMMA3.embedding_scale,
-    chat_template="gemma-4",
+    chat_template=_chat_template,
     heads=[
         KnownHead(*shape, f"google/gemma-4-{size}-it-assistant", f"gemma-4-{size}-it", official=True)
         for size, shape in _SIZES.items()

@@ -48,6 +48,12 @@ class ChatTemplate:
         converted = [self._converted(message, number) for number, message in enumerate(messages, 1)]
         return self._run(converted, {"tools": self._no_tools, **arguments})
 
+    def check(self, name: str) -> None:
+        try:
+            _ = self._compiled
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"{name}, line {error.lineno}: not a Jinja template ({error.message})") from None
+
     def _run(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
         variables = {"add_generation_prompt": True, "documents": None, **self._special_tokens}
         try:
@@ -122,6 +128,11 @@ def find_template(folder: Path, tokenizer_config: Mapping[str, Any], name: str =
         return read_text(folder / file)
     source = tokenizer_config.get("chat_template")
     source = source or read_settings(folder / "chat_template.json").get("chat_template")
+    return template_in(source, name)
+
+
+def template_in(source: object, name: str) -> str | None:
+    """A configuration has one template, or several by name."""
     named = source if isinstance(source, dict) else {"default": source}
     if isinstance(source, list):
         named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}

@@ -26,9 +26,14 @@ class Tokenizer:
     def __init__(self, source: Path | TokenizerParts) -> None:
         parts = source if isinstance(source, TokenizerParts) else _read_folder(source)
         self._tokenizer, self._special_tokens, template, tool_use = parts
-        self.template_source = template or ""
+        self.use_template(template, for_chat=bool(template), tool_use=tool_use)
+
+    def use_template(self, source: str | None, for_chat: bool, tool_use: str | None = None) -> None:
+        """Only before the first chat. `for_chat` is false for what may be a base model."""
+        self.is_for_chat = for_chat  # whether a prompt of plain text is taken as a user's message
+        self.template_source = source or ""
         self._markup = self.template_source + (tool_use or "")
-        self._template = ChatTemplate(template, self._special_tokens, tool_use) if template else None
+        self._template = ChatTemplate(source, self._special_tokens, tool_use) if source else None
 
     @property
     def has_chat_template(self) -> bool:
@@ -46,6 +51,13 @@ class Tokenizer:
     def id_of(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
         return found
+
+    def has_added_token(self, token: str) -> bool:
+        return token in self._added_names
+
+    @cached_property
+    def _added_names(self) -> set[str]:
+        return {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
 
     def as_json_with(self, special_token: str) -> tuple[str, int]:
         """A `tokenizer.json` that has one more token, and that token's id."""
@@ -76,9 +88,15 @@ class Tokenizer:
         return escaping_pipeline(self._tokenizer, self._markup)
 
     def render_chat(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
+        return self.require_template().render(messages, arguments)
+
+    def require_template(self) -> ChatTemplate:
         if self._template is None:
-            raise InputError("this model has no chat template; give the prompt as a string")
-        return self._template.render(messages, arguments)
+            raise InputError(
+                "this model has no chat template, and its files do not tell which it needs; give one with "
+                "--chat-template FILE (chat_template= in Python), or give a raw prompt"
+            )
+        return self._template
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=not special))

@@ -33,7 +33,7 @@ class OwnQuestions:
     def __init__(self, engine: Engine, seed: int) -> None:
         self._engine, self._seed = engine, seed
         self._before, self._after = "", "\n"
-        if engine.tokenizer.has_chat_template:
+        if engine.tokenizer.is_for_chat:
             turn = engine.tokenizer.render_chat([{"role": "user", "content": _SLOT}], {})
             self._before, _, self._after = turn.partition(_SLOT)
 
@@ -43,7 +43,7 @@ class OwnQuestions:
 
     def _questions(self, chance: random.Random) -> list[list[int]]:
         engine, tokenizer = self._engine, self._engine.tokenizer
-        encode_start = tokenizer.encode if tokenizer.has_chat_template else tokenizer.encode_prompt
+        encode_start = tokenizer.encode if tokenizer.is_for_chat else tokenizer.encode_prompt
         openers = [draw_opener(chance) for _ in range(MAX_BATCH)]
         starts = [encode_start(self._before + opener.start) for opener in openers]
         lengths = [_PASSAGE_TOKENS if opener.task else (3, _QUESTION_TOKENS) for opener in openers]

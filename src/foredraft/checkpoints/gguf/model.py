@@ -28,26 +28,11 @@ _SAMPLING = {
 }
 # The config has RoPE's tensors. Ollama keeps a vision or audio tower in the same file as the text model.
 _LEFT_OUT = ("rope_freqs.", "rope_factors_", "v.", "a.", "mm.")
-# Gemma has no system role: a system message opens the user's first turn.
-_GEMMA_TURNS = (
-    "{{ bos_token }}{% set system = messages[0].role == 'system' %}"
-    "{% for m in (messages[1:] if system else messages) %}"
-    "{{ '<start_of_turn>' ~ ('model' if m.role == 'assistant' else 'user') ~ '\\n' }}"
-    "{{ messages[0].content ~ '\\n\\n' if system and loop.first else '' }}"
-    "{{ m.content | trim ~ '<end_of_turn>\\n' }}{% endfor %}"
-    "{{ '<start_of_turn>model\\n' if add_generation_prompt else '' }}"
-)
 
 
 class GgufModel:
-    def __init__(
-        self,
-        name: str,
-        paths: Sequence[Path],
-        layouts: Mapping[str, GgufLayout],
-        ollama_parameters: Mapping[str, Any],
-    ) -> None:
-        self.name, self.header, self._parameters = name, read_split(paths, name), ollama_parameters
+    def __init__(self, name: str, paths: Sequence[Path], layouts: Mapping[str, GgufLayout]) -> None:
+        self.name, self.header = name, read_split(paths, name)
         keys = Keys(self.header, _architecture_of(self.header, layouts))
         self._layout = layouts[keys.architecture]
         common = common_config(keys)
@@ -78,9 +63,7 @@ class GgufModel:
 
     @property
     def chat_template(self) -> str | None:
-        is_gemma = self._layout.model_type == "gemma3_text"
-        usual = _GEMMA_TURNS if is_gemma and self._parameters.get("template") else None
-        return self.header.get("tokenizer.chat_template", str) or usual
+        return self.header.get("tokenizer.chat_template", str)
 
     def tensors(self) -> list[Tensor]:
         tensors = self._layout.restore(self._stored_tensors(), self.config)

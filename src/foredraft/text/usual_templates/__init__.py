@@ -1,0 +1,86 @@
+"""Chat templates for models whose files have none, and how to tell which one a model needs.
+
+Each holds the fixed words that its models were trained on. A template shows only the plain shapes of a
+conversation, as `ChatPrompter` repairs the others.
+"""
+
+from collections.abc import Callable
+from importlib.resources import files
+from typing import NamedTuple
+
+
+class _Signs(NamedTuple):
+    end: str  # of a reply
+    marks: tuple[str, ...]  # all of which a Go template spells out
+    tokens: tuple[str, ...] | None = (
+        None  # all of which the vocabulary has, if not the marks; () if none tell
+    )
+
+
+_CHATML, _IM_END, _LLAMA_3 = "<|im_start|>", "<|im_end|>", "<|start_header_id|>"
+# The first that fits is taken, so each comes before any whose signs it also has.
+_SIGNS = {
+    "gemma-4": _Signs("<turn|>", ("<|turn>",)),
+    "gemma": _Signs("<end_of_turn>", ("<start_of_turn>",)),
+    "gpt-oss": _Signs("<|return|>", ("<|channel|>", "<|message|>")),
+    "deepseek-r1": _Signs("<\uff5cend▁of▁sentence\uff5c>", ("<\uff5cAssistant\uff5c>", "<think>")),
+    "phi-4": _Signs(_IM_END, (_CHATML, "<|im_sep|>")),
+    "smollm3": _Signs(_IM_END, (_CHATML, "Reasoning Mode", "<think>")),
+    "qwen3.5": _Signs(_IM_END, (_CHATML, "<function=", "<think>")),
+    "qwen3-coder": _Signs(_IM_END, (_CHATML, "<function=")),
+    "qwen3": _Signs(_IM_END, (_CHATML, "<tool_call>", "<think>")),
+    "qwen2.5": _Signs(_IM_END, (_CHATML, "<tool_call>"), (_CHATML, "<tool_call>", "<|quad_start|>")),
+    "chatml": _Signs(_IM_END, (_CHATML,)),
+    "llama-3.1": _Signs("<|eot_id|>", (_LLAMA_3, "ipython"), (_LLAMA_3, "<|eom_id|>")),
+    "llama-3": _Signs("<|eot_id|>", (_LLAMA_3,)),
+    "phi-4-mini": _Signs("<|end|>", ("<|assistant|>", "<|end|>", "<|/tool|>")),
+    "phi-3": _Signs("<|end|>", ("<|assistant|>", "<|end|>")),
+    "mistral-small": _Signs("</s>", ("[INST]", "[SYSTEM_PROMPT]")),
+    "mistral-nemo": _Signs("</s>", ("[AVAILABLE_TOOLS]{{",), ("[INST]", "<SPECIAL_100>")),
+    "llama-2": _Signs("</s>", ("[INST]", "<<SYS>>")),
+    "mistral": _Signs("</s>", ("[INST]",)),
+    "zephyr": _Signs("</s>", ("<|assistant|>", "</s>"), ()),
+    "alpaca": _Signs("</s>", ("### Instruction:", "### Response:")),
+    "vicuna": _Signs("</s>", ("USER:", "ASSISTANT:")),
+}
+NAMES = (*_SIGNS, "gemma-4-small")
+# Ollama's newer models name a renderer in its code, in place of a Go template. The family tells Gemma 4's.
+_RENDERERS = {"qwen3-coder": "qwen3-coder", "qwen3.5": "qwen3.5", "qwen3-vl-thinking": "qwen3"}
+
+
+def source_of(name: str) -> str:
+    if name == "gemma-4-small":
+        return "{%- set small = true %}" + source_of("gemma-4")
+    return (files(__name__) / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def by_ollama(go_template: str, renderer: str) -> str | None:
+    fitting = (name for name, signs in _SIGNS.items() if all(mark in go_template for mark in signs.marks))
+    return _RENDERERS.get(renderer) or next(fitting, None)
+
+
+def by_tokens(has_token: Callable[[str], bool], end_token: str | None) -> str | None:
+    """A fine-tune may keep its base's tokens beside its own, and then its end token tells which it uses."""
+    needs = {name: signs.marks if signs.tokens is None else signs.tokens for name, signs in _SIGNS.items()}
+    fitting = [name for name, tokens in needs.items() if tokens and all(map(has_token, tokens))]
+    return min(fitting, key=lambda name: end_of(name) != end_token, default=None)
+
+
+def choose(told: str | None, usual: str | None) -> str | None:
+    """Between what a model's own signs tell and its family's usual one, which may be a variant of that."""
+    if (
+        told
+        and usual
+        and end_of(told) == end_of(usual)
+        and len(_signs(usual).marks) >= len(_signs(told).marks)
+    ):
+        return usual
+    return told or usual
+
+
+def end_of(name: str) -> str:
+    return _signs(name).end
+
+
+def _signs(name: str) -> _Signs:
+    return _SIGNS[name.removesuffix("-small") if name.startswith("gemma") else name]
