@@ -122,6 +122,16 @@ def test_a_form_comes_after_the_reasoning(server):
         assert reply(server, "hermes", f"{THOUGHT}aabc", extra_body={"grammar": grammar}) == ("aab", "Hm", [])
 
 
+@pytest.mark.parametrize(
+    "options", [{"tools": TOOLS}, {"tools": STRICT}, {"tools": TOOLS, "tool_choice": "required"}]
+)
+def test_a_call_inside_the_reasoning_is_delivered_and_enforced(server, options):
+    text = REPLIES["hermes"].replace("</think>", "")
+    assert reply(server, "hermes", text + "</think>", depths=[4], **options) == ("", "Hm", CALLS)
+    if options != {"tools": TOOLS}:
+        assert reply(server, "hermes", text.replace("low", "loud"), **options)[2] == []
+
+
 def test_a_template_that_ignores_tools_is_told_of_them(server):
     assert reply(server, "no system", REPLIES["hermes"], tools=TOOLS)[2] == CALLS
     assert server.prompt.startswith("<s>user:You can call") and json.dumps(SAY) in server.prompt

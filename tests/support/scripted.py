@@ -27,29 +27,35 @@ def scripted(folder, markers="special", **settings):
             [tokenizers.AddedToken(own, special=markers == "special") for own in MARKERS + FIM]
         )
     tokenizer.save(str(folder / "tokenizer.json"))
-    engine, replies, scripts = Engine.load(folder, threads=1), [], {}
-    add = engine.core.add
+    with scripting(Engine.load(folder, threads=1), 2, **settings) as server:
+        yield server
+
+
+@contextmanager
+def scripting(engine, end_token, **settings):
+    """A reply is a text, or a function of the prompt. Without a `template`, the model's own is used."""
+    replies, scripts, add = [], {}, engine.core.add
 
     def start(request):
-        server.prompt = tokenizer.decode(request.tokens, skip_special_tokens=False)
-        scripts[request.sampler] = [
-            *engine.tokenizer.encode(replies.pop(0) if replies[1:] else replies[0]),
-            2,
-        ]
+        server.prompt = engine.tokenizer.decode(request.tokens, special=True)
+        server.requests.append(request)
+        reply = replies.pop(0) if replies[1:] else replies[0]
+        text = reply(server.prompt) if callable(reply) else reply
+        scripts[request.sampler] = [*engine.tokenizer.encode(text), end_token]
         add(request)
 
     def choose(sampler, scores, row):
         if sampler not in scripts:
             return usual(sampler, scores, row)
         token, allowed = scripts[sampler][sampler.position], sampler.allowed()
-        return token if allowed is None or allowed[token] else 2
+        return token if allowed is None or allowed[token] else end_token
 
     def says(*texts, template="hermes"):
-        replies[:], engine.chat = texts, prompter_of(template)
+        replies[:], engine.chat = texts, prompter_of(template) if template else engine.chat
 
     usual = Sampler.choose
-    with pytest.MonkeyPatch.context() as patch, in_a_thread(engine, name="m", **settings) as server:
+    with pytest.MonkeyPatch.context() as patch, in_a_thread(engine, **{"name": "m"} | settings) as server:
         patch.setattr(engine.core, "add", start)
         patch.setattr(Sampler, "choose", choose)
-        server.says, server.engine = says, engine
+        server.says, server.engine, server.requests = says, engine, []
         yield server

@@ -1,6 +1,5 @@
 """Every part of a conversation reaches the prompt, and every reply format is read back."""
 
-import itertools
 import json
 import random
 
@@ -8,7 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TEMPLATE, byte_tokenizer, user
-from support.templates import FORMATS, OWN, SPECIAL_TOKENS, prompter_of, source_of
+from support.templates import (
+    FORMATS,
+    OWN,
+    SPECIAL_TOKENS,
+    any_conversation,
+    call,
+    prompter_of,
+    source_of,
+    tool,
+)
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from foredraft import InputError
@@ -16,6 +24,7 @@ from foredraft.text.chat_prompt import ChatPrompter
 from foredraft.text.chat_template import ChatTemplate
 from foredraft.text.reply_formats import (
     CALL_FORMATS,
+    GEMMA,
     HERMES,
     LLAMA_3,
     QWEN_XML,
@@ -28,58 +37,6 @@ from foredraft.text.reply_parser import Piece, ReplyParser
 from foredraft.text.tokenizer import Tokenizer
 
 SEEDS = [24, pytest.param(400, marks=pytest.mark.slow)]
-PROPERTIES = [
-    {"type": "string"},
-    {"type": ["string", "null"]},
-    {"anyOf": [{"type": "integer"}, {"type": "null"}], "default": None},
-    {"type": "integer", "enum": [1, 2], "default": 1},
-    {"type": "array", "items": {"type": "string"}},
-    {"type": "object", "additionalProperties": True},
-]
-
-
-def tool(name, **fields):
-    return {"type": "function", "function": {"name": name, **fields}}
-
-
-def call(name, arguments, id="abcdefghi"):
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def any_conversation(seed):
-    """Messages in any order, tools of any shape, and the words that they hold."""
-    chance, words, numbers = random.Random(seed), [], itertools.count()
-
-    def word():
-        words.append(f"w{next(numbers)}w")
-        return words[-1]
-
-    def content():
-        return word() if chance.random() < 0.6 else [{"type": "text", "text": word()} for _ in range(2)]
-
-    messages = []
-    for role in chance.choices(
-        ["system", "developer", "user", "assistant", "calls", "tool"], k=chance.randint(1, 7)
-    ):
-        if role != "calls":
-            messages.append({"role": role, "content": content()})
-            continue
-        ids = [f"call_{next(numbers)}" for _ in range(chance.randint(1, 3))]
-        calls = [call(word(), {word(): word()}, id) for id in ids]
-        said = content() if chance.random() < 0.5 else chance.choice(["", None])
-        thought = chance.choice([{}, {"reasoning_content": "Hm."}])
-        messages.append({"role": "assistant", "content": said, "tool_calls": calls, **thought})
-        answered = chance.sample(ids, len(ids) - (chance.random() < 0.2))
-        messages += [{"role": "tool", "tool_call_id": id, "content": content()} for id in answered]
-    tools = []
-    for _ in range(chance.randint(0, 2)):
-        fields = {"description": word()} if chance.random() < 0.7 else {}
-        if chance.random() < 0.8:
-            keys = (word(), chance.choice(["type", "description", "size"]))
-            properties = {key: chance.choice(PROPERTIES) | {"description": word()} for key in keys}
-            fields["parameters"] = {"type": "object", "properties": properties}
-        tools.append(tool(word(), **fields))
-    return messages, {"tools": tools} if tools else {}, words
 
 
 def by_transformers(name, messages, **arguments):
@@ -99,6 +56,10 @@ def test_everything_reaches_the_prompt_and_as_transformers_has_it_where_that_los
         assert [word for word in words if word not in text] == [], seed
         assert "'text'" not in text and '"type": "text"' not in text, seed
         theirs = by_transformers(name, messages, **arguments)
+        if prompter_of(name).formats.text_ends_turn and any(
+            m.get("tool_calls") and m["content"] for m in messages
+        ):
+            continue  # transformers' prompt would close the model's turn, and open no other
         if all(word in theirs for word in words) and "'text'" not in theirs and '"text"' not in theirs:
             assert text == theirs, seed
 
@@ -117,9 +78,9 @@ def test_the_format_is_found_and_an_agents_history_stays_in_it(name):
     prompt = prompter.prompt(messages, {"tools": [tool("say")]})
     assert prompt.form.calls.name == (FORMATS[name] or "hermes")
     assert ('<tool_call>\n{"name": "say"' in prompt.text) == (prompt.form.calls is HERMES)
-    if "gemma-4-" not in name:  # which sets a turn's text after its results
-        places = [prompt.text.index(word) for word in ("USER", "PREAMBLE", "FIRST", "SECOND", "AGAIN")]
-        assert places == sorted(places)
+    places = [prompt.text.index(word) for word in ("USER", "PREAMBLE", "FIRST", "SECOND", "AGAIN")]
+    assert places == sorted(places)
+    assert prompter.formats.text_ends_turn == ("gemma-4-" in name)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -256,6 +217,67 @@ def test_replies_that_no_template_writes(form, text, expected):
     assert in_chunks(text, form, FUNCTIONS) == (expected or [("content", text, "")])
 
 
+WAIT = "<tool_call>\n<function=wait>\n</function>\n</tool_call>"
+SAYS = "<tool_call>\n<function=say>\n<parameter=text>\n</think>\n</parameter>\n</function>\n</tool_call>"
+SAID, DRAFT = ("call", '{"text": "</think>"}', "say"), ("reasoning", f"Hm. {WAIT} No.", "")
+
+
+@pytest.mark.parametrize(
+    ("opening", "text", "expected"),
+    [
+        ("opened", f"Hm.\n{WAIT}\n</think>\n\n", [HM, CALLS[1]]),
+        ("opened", f"Hm.\n{SAYS}\n{WAIT}", [HM, SAID, CALLS[1]]),
+        ("opened", f"Hm.\n{WAIT}</think>Sure.", [HM, CALLS[1], SURE]),
+        ("opened", f"Hm.\n{WAIT}</think>{WAIT}{SAYS}", [HM, CALLS[1], SAID]),
+        ("opened", f"Hm. {WAIT} No.</think>Sure.", [DRAFT, SURE]),
+        ("opened", f"Hm. {WAIT} No.</think>{SAYS}", [DRAFT, SAID]),
+        ("opened", f"Hm. {WAIT} No.</think>\n", [DRAFT, CALLS[1]]),
+        ("opened", "Use <tool_call> tags.</think>Sure.", [("reasoning", "Use <tool_call> tags.", ""), SURE]),
+        ("opened", "<think>\nHm.</think>Sure.", [HM, SURE]),
+        ("start", "</think>\n\nSure.", [SURE]),
+        ("start", f"{WAIT}\n</think>", [CALLS[1]]),
+        ("start", f"{WAIT}\n<think>Hm.</think>{WAIT}", [CALLS[1], HM, CALLS[1]]),
+        ("start", "Sure.\n" + WAIT.removeprefix("<tool_call>"), [SURE, CALLS[1]]),
+    ],
+)
+def test_what_crosses_the_end_of_the_reasoning(opening, text, expected):
+    assert in_chunks(text, ReplyFormat(THINK, QWEN_XML), FUNCTIONS, opening) == expected
+
+
+def test_a_channel_for_reasoning_opens_anywhere():
+    text = "Sure.<|channel>thought\nHm.<channel|><channel|><|tool_call>call:wait{}<tool_call|>"
+    assert in_chunks(text, ReplyFormat(REASONING_FORMATS[1], GEMMA), FUNCTIONS) == [SURE, HM, CALLS[1]]
+
+
+def test_a_mention_of_a_call_does_not_hold_the_stream_back():
+    parser = ReplyParser(TAGGED, FUNCTIONS, "opened")
+    assert "".join(piece.text for piece in parser.push("A <tool_call> tag.")) == "A <tool_call> tag."
+
+
+def test_an_instruction_after_a_result_keeps_the_reasoning_and_the_prefix():
+    turn = {"role": "assistant", "content": "", "reasoning_content": "HM", "tool_calls": [call("say", {})]}
+    messages = [*user("hi"), turn, {"role": "tool", "tool_call_id": "abcdefghi", "content": "ok"}]
+    before = prompter_of("Qwen3.5-4B").prompt(messages, {}).text
+    after = prompter_of("Qwen3.5-4B").prompt([*messages, {"role": "system", "content": "NOTE"}], {}).text
+    assert "HM" in before and after == before.replace("\nok\n", "\nok\n\nNOTE\n")
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B", "GLM-4.7-Flash"])
+@pytest.mark.parametrize("question", ["Next", [{"type": "text", "text": "Next"}]])
+def test_reasoning_that_is_preserved_keeps_the_prefix_across_a_question(name, question):
+    def text(messages, **arguments):
+        return prompter_of(name).prompt(messages, arguments).text
+
+    turn = {"role": "assistant", "content": "", "reasoning_content": "HM", "tool_calls": [call("say", {})]}
+    task = [*user("hi"), turn, {"role": "tool", "tool_call_id": "abcdefghi", "content": "ok"}]
+    later = [*task, {"role": "assistant", "content": "Done", "reasoning_content": "SO"}, *user(question)]
+    kept, dropped = text(later, preserve_thinking=True), text(later)
+    assert kept.startswith(text(task)) and "HM" not in dropped
+    assert kept.partition("Done")[2] == dropped.partition("Done")[2]
+    assert "HM" not in text(later, preserve_task_thinking=True)
+    assert "HM" in text([*task, *user(question)], preserve_task_thinking=True) or "GLM" in name
+
+
 @pytest.mark.parametrize("calls", CALL_FORMATS, ids=lambda own: own.name)
 @settings(max_examples=40)
 @given(
@@ -281,5 +303,6 @@ def test_no_text_depends_on_where_its_chunks_end(calls, reasoning, opening, chan
     for _ in range(8):
         text = "".join(chance.choices(fragments, k=chance.randint(0, 12)))
         assert parse(text, form, FUNCTIONS, opening) == parse([text], form, FUNCTIONS, opening)
-        if reasoning is THINK and opening != "opened" and "<think>" not in text:
+        closed_first = opening == "start" and text.lstrip().startswith("</think>")
+        if reasoning is THINK and opening != "opened" and "<think>" not in text and not closed_first:
             assert "".join(piece.text for piece in parse(text, form, (), opening)) == text

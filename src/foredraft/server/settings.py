@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-MAX_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES = 32 << 20  # as Anthropic's, since an agent sends its screenshots again with each turn
 MAX_BODY_NESTING = 48
 # Parsing holds the GIL, for a time that depends on these far more than on the bytes.
 MAX_BODY_CONTAINERS, MAX_BODY_KEYS, MAX_BODY_VALUES = 50_000, 100_000, 500_000
@@ -13,9 +13,9 @@ MAX_FINISHING_SECONDS = 600  # that running requests get after SIGTERM
 MAX_PAUSE_SECONDS = 0.4  # that a long prompt should add to each round of the other requests
 KEEP_ALIVE_SECONDS = 5
 MAX_CHOICES = 16  # n, times the prompts of a completion
-MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
+MAX_STOPS, MAX_STOP_CHARACTERS = 64, 256
 MAX_MESSAGES = 2048  # and as many earlier calls
-MAX_TOOLS = 128
+MAX_TOOLS = 512
 MAX_TOOL_CALLS = 16  # in a reply that a grammar holds to calls
 MAX_LOGPROBS = 20
 MAX_BIASES = 1024

@@ -13,9 +13,11 @@ from functools import cached_property, reduce
 from typing import Any
 
 from foredraft.errors import InputError
+from foredraft.text.chat_reasoning import KEEP_ALL, KEEP_IN_TASK, unwrap_questions, wrap_questions
 from foredraft.text.chat_repairs import (
     INSTRUCTIONS,
     REPAIRS,
+    TEXT_BEFORE_CALLS,
     Repair,
     Turn,
     calls_as_text,
@@ -77,6 +79,8 @@ class ChatPrompter:
         turns = self._escaped(messages, bool(arguments.get("continue_final_message")))
         for key in arguments.keys() & {"tools", "documents"}:
             arguments[key] = self._control_tokens.escape(arguments[key])
+        if arguments.get(KEEP_ALL):
+            arguments.setdefault("clear_thinking", False)  # GLM's name for it
         if continued := arguments.pop("continue_final_message", False):
             arguments["add_generation_prompt"] = False
             if turns[-1].get("tool_calls"):
@@ -107,6 +111,13 @@ class ChatPrompter:
         form = ReplyFormat(reasoning, calls)
         return ChatPrompt(text, messages, given, image_parts(messages), form, opening, may_reason)
 
+    def refuses_effort(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether the template knows only other levels of `reasoning_effort` than the one given."""
+        if "reasoning_effort" not in arguments:
+            return False
+        level = {"reasoning_effort": arguments["reasoning_effort"]}
+        return bool(_Marks().lost_by(lambda: self._render(_QUESTION, level)))
+
     def _escaped(self, messages: Sequence[Message], continued: bool) -> list[Turn]:
         """Only the caller's own markup stays: opening instructions, and a reply that is to be continued."""
         tokens, turns, opening = self._control_tokens, [], True
@@ -134,9 +145,11 @@ class ChatPrompter:
         if _are_functions(arguments.get("tools")):
             marked_arguments["tools"] = [marks.tool(tool) for tool in arguments["tools"]]
         first: list[Repair] = [calls_as_text] if as_text else []
+        always = TEXT_BEFORE_CALLS if self.formats.text_ends_turn and not as_text else ()
 
         def repaired(turns: list[Turn], steps: Sequence[int]) -> list[Turn]:
-            return reduce(lambda own, repair: repair(own), first + [REPAIRS[step] for step in steps], turns)
+            repairs = [REPAIRS[step] for step in sorted({*steps, *always})]
+            return reduce(lambda own, repair: repair(own), first + repairs, turns)
 
         def lost(steps: Sequence[int]) -> set[str]:
             candidate = repaired(marked, steps)
@@ -147,7 +160,7 @@ class ChatPrompter:
 
         enough = next((count for count in range(len(REPAIRS) + 1) if not lost(range(count))), None)
         if enough is None:
-            self._render(repaired(turns, []), arguments)  # raises the template's own reason, if it has one
+            self._spliced(repaired(turns, []), arguments)  # raises the template's own reason, if it has one
             raise InputError(f"the model's chat template leaves out {marks.places[min(lost([]))]}")
         steps = list(range(enough))
         for step in reversed(steps[1:-1]):  # the others rely on the first
@@ -156,7 +169,11 @@ class ChatPrompter:
         return self._spliced(repaired(turns, steps), arguments)
 
     def _spliced(self, turns: list[Turn], arguments: Mapping[str, Any]) -> str:
-        return splice(self._render(turns, arguments), turns, (self.formats.calls or HERMES).preamble)
+        every, shown = bool(arguments.get(KEEP_ALL)), turns
+        if self.formats.skips_wrapped_questions and (every or arguments.get(KEEP_IN_TASK)):
+            shown = wrap_questions(turns, every)
+        text = unwrap_questions(self._render(shown, arguments))
+        return splice(text, turns, (self.formats.calls or HERMES).preamble)
 
     def _fit_tools(self, tools: Sequence[Tool], arguments: Mapping[str, Any]) -> list[Tool] | None:
         """None if the template cannot show one of them in any form."""

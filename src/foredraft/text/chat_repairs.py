@@ -18,6 +18,7 @@ Repair = Callable[[list[Turn]], list[Turn]]
 PREAMBLE = "preamble"  # the key of a turn's text, once it is to be set before its calls by `splice`
 _SLOT = f"{secrets.randbelow(10**15):015}"
 INSTRUCTIONS = ("system", "developer")
+_IMAGE_BELOW = {"type": "text", "text": "[An image, which follows.]"}
 _TOOLS = """You can call these functions:
 {functions}
 
@@ -73,12 +74,36 @@ def _one_system_message(turns: list[Turn]) -> list[Turn]:
 
 
 def _later_instructions_as_user(turns: list[Turn]) -> list[Turn]:
-    """They stay in their place, so the prefix before them stays cached."""
-    return turns[:1] + _instructions_as_user(turns[1:])
+    """They stay in their place, so the prefix before them stays cached.
+
+    One that follows a result joins it. As a user's turn it would count as a new question, and templates
+    leave out all the reasoning before a question, which would also lose the cache.
+    """
+    told = turns[:1]
+    for turn in turns[1:]:
+        if turn["role"] in INSTRUCTIONS and told[-1]["role"] == "tool":
+            told[-1] = told[-1] | {"content": joined([told[-1]["content"], turn["content"]])}
+        else:
+            told.append(turn)
+    return told[:1] + _instructions_as_user(told[1:])
 
 
 def _instructions_as_user(turns: list[Turn]) -> list[Turn]:
     return _merged([turn | {"role": "user"} if turn["role"] in INSTRUCTIONS else turn for turn in turns])
+
+
+def _images_after_results(turns: list[Turn]) -> list[Turn]:
+    """Many templates take images only from the user."""
+    told = []
+    for results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+        images: list[Any] = []
+        for turn in run:
+            if results and isinstance(parts := turn["content"], list):
+                images += (part for part in parts if "text" not in part)
+                turn = turn | {"content": joined([[p if "text" in p else _IMAGE_BELOW for p in parts]])}
+            told.append(turn)
+        told += [{"role": "user", "content": images}] if images else []
+    return told
 
 
 def _stray_results_as_user(turns: list[Turn]) -> list[Turn]:
@@ -221,6 +246,7 @@ REPAIRS: tuple[Repair, ...] = (
     _one_system_message,
     _later_instructions_as_user,
     _instructions_as_user,
+    _images_after_results,
     _stray_results_as_user,
     _alternating,
     _one_call_a_turn,
@@ -230,3 +256,4 @@ REPAIRS: tuple[Repair, ...] = (
     _alternating,
     _one_transcript,
 )
+TEXT_BEFORE_CALLS = (0, REPAIRS.index(_text_before_calls))  # that step, and the first, which it relies on

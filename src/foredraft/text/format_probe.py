@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from foredraft.errors import InputError
+from foredraft.text.chat_reasoning import wrap_questions
 from foredraft.text.chat_template import Message
 from foredraft.text.reply_formats import (
     CALL_FORMATS,
@@ -32,6 +33,9 @@ class Formats(NamedTuple):
     reasoning: ReasoningFormat
     reasons: bool  # whether the template shows any sign of reasoning
     calls: CallFormat | None  # None if it ignores tools, or has a format that is not known here
+    # Whether it puts a turn's text after the results of its calls, closes the turn, and opens no other.
+    text_ends_turn: bool
+    skips_wrapped_questions: bool  # see `chat_reasoning`
 
 
 def probe_formats(render: Callable[[Sequence[Message], Mapping[str, Any]], str]) -> Formats:
@@ -61,7 +65,15 @@ def probe_formats(render: Callable[[Sequence[Message], Mapping[str, Any]], str])
         # Some templates, such as SmolLM3's, ask for Hermes' calls but never show earlier ones.
         if calls is None and HERMES.opens[0] in asked and '"arguments"' in asked:
             calls = HERMES
-    return Formats(reasoning or THINK, reasoning is not None, calls)
+
+    answer = {"role": "assistant", "content": "ANSWER"}
+    closed = rendered(_QUESTION, answer, add_generation_prompt=False).partition("ANSWER")[2]
+    result = {"role": "tool", "tool_call_id": _CALL["id"], "content": "RESULT"}
+    text_ends_turn = rendered(_QUESTION, _TURN | answer, result, tools=_TOOLS).endswith(f"ANSWER{closed}")
+
+    turns = [_QUESTION, answer | {"reasoning_content": "Hm."}, _QUESTION]
+    skips = "Hm." not in rendered(*turns) and "Hm." in rendered(*wrap_questions(turns, every=True))
+    return Formats(reasoning or THINK, reasoning is not None, calls, text_ends_turn, skips)
 
 
 def _reads_back(turn: str, form: CallFormat) -> bool:

@@ -17,6 +17,11 @@ class Function:
     description: str | None = None
     parameters: Mapping[str, Any] | None = field(default=None, repr=False)
     strict: bool = False  # whether every keyword of its schema must be enforced
+    deferred: bool = False  # whether a message brings its definition, and not the list that opens the prompt
+
+    def definition(self) -> dict[str, Any]:
+        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {key: value for key, value in fields.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -88,13 +93,13 @@ HERMES = CallFormat(
 )
 QWEN_XML = CallFormat(
     "qwen-xml",
-    opens=(_OPEN,),
+    opens=(_OPEN, "<function="),  # Qwen3-Coder often leaves the first out
     lead="\n<function=",
     middle=">\n",
     end=f"</function>\n{_CLOSE}",
     joint=f"</function>\n{_CLOSE}\n{_OPEN}\n<function=",
     arguments=Tags("<parameter=", ">\n", "\n</parameter>\n", "</function>"),
-    head=rf"\s*<function={_NAME}>",
+    head=rf"(?:\s*<function=)?{_NAME}>",
     closes=(_CLOSE,),
 )
 GLM = CallFormat(
@@ -136,6 +141,7 @@ GEMMA = CallFormat(
     arguments="gemma",
     head=rf"call:{_NAME}(?=\{{)",
     closes=("<tool_call|>",),
+    preamble=("<|tool_call>", "{}"),
     stops=("<|tool_response>",),
 )
 HARMONY = CallFormat(
@@ -166,7 +172,7 @@ CALL_FORMATS = (HERMES, QWEN_XML, GLM, MISTRAL_LIST, MISTRAL, GEMMA, HARMONY, LL
 THINK = ReasoningFormat("<think>", "</think>")
 REASONING_FORMATS = (
     THINK,
-    ReasoningFormat("<|channel>thought", "<channel|>"),
+    ReasoningFormat("<|channel>thought", "<channel|>", skipped=("<channel|>",)),
     ReasoningFormat(
         "<|channel|>analysis<|message|>",
         "<|end|>",

@@ -1,20 +1,23 @@
 """OpenAI's Chat Completions."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
-from foredraft.server.apis import history
+from foredraft.server.apis import custom_tools, history
 from foredraft.server.apis.fields import (
     Alternatives,
-    FunctionType,
+    LeftOut,
     Messages,
     Name,
     Part,
     Several,
     Tools,
+    Unreadable,
     Unsupported,
+    hosted_tool_demanded,
+    others_left_out,
 )
 from foredraft.server.apis.openai import OpenAiBody, OpenAiWriter, TextPart
 from foredraft.server.http.failures import ApiError
@@ -44,31 +47,40 @@ class RefusalPart(Part):
     refusal: str
 
 
+AnyPart = Annotated[
+    TextPart | ImagePart | RefusalPart | Unreadable,
+    Field(discriminator="type"),
+    others_left_out(TextPart, ImagePart, RefusalPart),
+]
+
+
 class Called(Part):
     inert = ("parsed_arguments", "index")
 
     name: str = ""
     arguments: Any = None
+    input: str = ""  # of a custom tool
 
 
 class ToolCall(Part):
     inert = ("index",)
 
     id: str = ""
-    type: FunctionType = "function"
-    function: Called
+    type: Literal["function", "custom", ""] = "function"
+    function: Called = Field(validation_alias=AliasChoices("function", "custom"))
 
     def for_template(self) -> Json:
+        if self.type == "custom":
+            return custom_tools.earlier_call(self.id, self.function.name, self.function.input)
         return history.call(self.id, self.function.name, self.function.arguments)
 
 
 class ChatMessage(Part):
     inert = ("annotations", "parsed", "cache_control")
+    hints = ("reasoning_details",)
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: (
-        str | Several[Annotated[TextPart | ImagePart | RefusalPart, Field(discriminator="type")]] | None
-    ) = None
+    content: str | Several[AnyPart] | None = None
     name: str | None = None
     tool_calls: Messages[ToolCall] = []
     tool_call_id: str | None = None
@@ -92,7 +104,9 @@ class ChatMessage(Part):
         return history.message(self.role, content or self.refusal, calls, reasoning, name=self.name, **others)
 
 
-def _part(part: TextPart | ImagePart | RefusalPart) -> Json:
+def _part(part: AnyPart) -> Json:
+    if isinstance(part, Unreadable):
+        return history.unreadable_part(part.given_type)
     if isinstance(part, ImagePart):
         return history.image_part(part.image_url.url)
     return history.text_part(part.text if isinstance(part, TextPart) else part.refusal)
@@ -111,13 +125,37 @@ class FunctionDefinition(Part):
 class Tool(Part):
     inert = ("cache_control",)
 
-    type: FunctionType = "function"
+    type: Literal["function"] = "function"
     function: FunctionDefinition
+
+
+class CustomDefinition(Part):
+    hints = ("format",)
+
+    name: Name
+    description: str | None = None
+
+    def neutral(self) -> Function:
+        return custom_tools.as_function(self.name, self.description, (self.model_extra or {}).get("format"))
+
+
+class CustomTool(Part):
+    type: Literal["custom"]
+    function: CustomDefinition = Field(alias="custom")
+
+
+AnyTool = Annotated[
+    Tool | CustomTool | LeftOut, Field(discriminator="type"), others_left_out(Tool, CustomTool)
+]
+
+
+def functions_of(tools: Sequence[AnyTool]) -> list[Function]:
+    return [tool.function.neutral() for tool in tools if not isinstance(tool, LeftOut)]
 
 
 class AllowedTools(Part):
     mode: Literal["auto", "required"] = "auto"
-    tools: Tools[Tool]
+    tools: Tools[AnyTool]
 
 
 class AllowedToolsChoice(Part):
@@ -126,12 +164,11 @@ class AllowedToolsChoice(Part):
 
 
 class ChatBody(OpenAiBody):
-    hints = ("verbosity",)
+    hints = ("verbosity", "web_search_options")
     unsupported: ClassVar[Unsupported] = {
         **OpenAiBody.unsupported,
         "audio": ((), "this server writes only text"),
         "modalities": ((["text"], []), "this server writes only text"),
-        "web_search_options": ((), "this server has no tools of its own"),
         "chat_template": ((), "this server runs no template that a request brings"),
         "documents": (([],), "put them in chat_template_kwargs"),
         "echo": ((False,), "only /v1/completions echoes a prompt"),
@@ -141,8 +178,8 @@ class ChatBody(OpenAiBody):
     messages: Annotated[Messages[ChatMessage], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives = None
-    tools: Tools[Tool] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice = "auto"
+    tools: Tools[AnyTool] = []
+    tool_choice: Literal["none", "auto", "required"] | AllowedToolsChoice | AnyTool = "auto"
     parallel_tool_calls: bool = True
     functions: Tools[FunctionDefinition] = []
     function_call: Literal["none", "auto"] | FunctionDefinition | None = None
@@ -159,7 +196,7 @@ class ChatBody(OpenAiBody):
             effort=self.reasoning_effort,
             continues=self.continue_final_message,
             messages=history.link_results([message.for_template() for message in self.messages]),
-            tools=[own.neutral() for own in (*(tool.function for tool in self.tools), *self.functions)],
+            tools=[*functions_of(self.tools), *(own.neutral() for own in self.functions)],
             parallel_calls=self.parallel_tool_calls and not legacy,
         )
         query.template_arguments.setdefault("add_generation_prompt", self.add_generation_prompt)
@@ -168,16 +205,23 @@ class ChatBody(OpenAiBody):
             query.tool_choice = choice
         elif isinstance(choice, AllowedToolsChoice):
             query.tool_choice = choice.allowed_tools.mode
-            query.allowed_tools = [tool.function.name for tool in choice.allowed_tools.tools]
+            query.allowed_tools = [own.name for own in functions_of(choice.allowed_tools.tools)]
+        elif isinstance(choice, LeftOut):
+            raise hosted_tool_demanded(choice.given_type)
         else:
             query.tool_choice, query.parallel_calls = "required", False
-            query.allowed_tools = [(choice.function if isinstance(choice, Tool) else choice).name]
-        return (FunctionCallWriter if legacy else ChatWriter)(model, query, self.stream_options)
+            query.allowed_tools = [
+                (choice if isinstance(choice, FunctionDefinition) else choice.function).name
+            ]
+        writer = (FunctionCallWriter if legacy else ChatWriter)(model, query, self.stream_options)
+        writer.custom_names = {tool.function.name for tool in self.tools if isinstance(tool, CustomTool)}
+        return writer
 
 
 class ChatWriter(OpenAiWriter):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     calls_field = "tool_calls"  # also the finish reason
+    custom_names: Collection[str] = ()
 
     def fields(
         self, choice: Choice, pieces: Sequence[Piece], scored: Sequence[ScoredToken], step: ChoiceDelta | None
@@ -202,10 +246,17 @@ class ChatWriter(OpenAiWriter):
 
     def _calls(self, choice: Choice, calls: Sequence[Piece], indexed: bool) -> Any:
         return [
-            ({"index": index} if indexed else {})
-            | {"id": choice.call_id(index), "type": "function", "function": {"name": name, "arguments": text}}
-            for index, (_, text, name) in enumerate(calls, choice.calls - len(calls))
+            ({"index": index} if indexed else {}) | {"id": choice.call_id(index)} | self._call(call)
+            for index, call in enumerate(calls, choice.calls - len(calls))
         ]
+
+    def _call(self, call: Piece) -> Json:
+        if call.name in self.custom_names:
+            return {
+                "type": "custom",
+                "custom": {"name": call.name, "input": custom_tools.input_of(call.text)},
+            }
+        return {"type": "function", "function": {"name": call.name, "arguments": call.text}}
 
 
 class FunctionCallWriter(ChatWriter):

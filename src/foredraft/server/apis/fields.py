@@ -1,8 +1,9 @@
 """What the bodies of every API share, and what becomes of the fields that they do not declare."""
 
+import re
 import secrets
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar, get_args
 from urllib.parse import quote
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -13,6 +14,7 @@ from foredraft.server.http.failures import ApiError
 from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.replies.query import UNLIMITED, Json, Query
 from foredraft.server.replies.response_store import Client
+from foredraft.text.chat_reasoning import KEEP_ALL
 
 if TYPE_CHECKING:
     from foredraft.server.apis.writer import Writer
@@ -20,18 +22,11 @@ if TYPE_CHECKING:
 _MAX_NAMED = 20  # fields in the header and the log
 
 
-def _only_functions(kind: Any) -> Any:
-    if kind != "function":
-        raise ValueError(f"this server has no tools of its own, and takes only functions, not {kind!r:.40}")
-    return kind
-
-
 Item = TypeVar("Item")
 Several = Annotated[list[Item], Field(fail_fast=True)]  # so that a long list of mistakes costs no time
 Tools = Annotated[list[Item], Field(fail_fast=True, max_length=settings.MAX_TOOLS)]
 Messages = Annotated[list[Item], Field(fail_fast=True, max_length=settings.MAX_MESSAGES)]
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
-FunctionType = Annotated[Literal["function"], BeforeValidator(_only_functions)]
 Stop = Annotated[str, Field(max_length=settings.MAX_STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(fail_fast=True, max_length=settings.MAX_STOPS)]
 Penalty = Annotated[float | None, Field(ge=-2, le=2)]
@@ -60,6 +55,42 @@ class Part(BaseModel):
         return (
             {key: value for key, value in data.items() if value is not None} if type(data) is dict else data
         )
+
+
+class LeftOut(Part):
+    """Stands for a tool of a type that this server lacks, such as a hosted web search."""
+
+    type: Literal["left_out"]
+    given_type: str
+    name: str = ""
+
+    @staticmethod
+    def of(given: Json) -> Json:
+        kind, name = re.sub(r"[^\w.-]", "_", given["type"][:60], flags=re.ASCII), given.get("name")
+        return {"type": "left_out", "given_type": kind, "name": name if isinstance(name, str) else ""}
+
+
+class Unreadable(LeftOut):
+    """Stands for such a part of a conversation. `replies/readable.py` decides what becomes of it."""
+
+
+def others_left_out(*known: type[Part]) -> BeforeValidator:
+    """For a union of these and `LeftOut`. Clients add types faster than a server can learn them."""
+    types = {kind for part in known for kind in get_args(part.model_fields["type"].annotation)}
+
+    def sort(value: Any) -> Any:
+        if type(value) is not dict:
+            return value
+        if (kind := value.get("type")) is None and not (usual := known[0].model_fields["type"]).is_required():
+            return value | {"type": usual.default}
+        return LeftOut.of(value) if isinstance(kind, str) and kind not in types else value
+
+    return BeforeValidator(sort)
+
+
+def hosted_tool_demanded(kind: str) -> ApiError:
+    message = f"tool_choice demands {kind!r:.60}, and this server has no tools of its own"
+    return ApiError(400, message, "tool_choice", "unsupported_parameter")
 
 
 class Body(Part):
@@ -126,9 +157,16 @@ class QueryBody(Body):
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     cache_prompt: bool = True
 
-    def query(self, effort: str | bool | None = None, continues: bool = False, **fields: Any) -> Query:
-        """`effort` is how hard to reason: on, off, or a level."""
+    def query(
+        self,
+        effort: str | bool | None = None,
+        continues: bool = False,
+        keeps_reasoning: bool = False,
+        **fields: Any,
+    ) -> Query:
+        """`effort` is how hard to reason: on, off, or a level. `keeps_reasoning`: that of earlier turns."""
         arguments: Json = {"continue_final_message": True} if continues else {}
+        arguments |= {KEEP_ALL: True} if keeps_reasoning else {}
         if effort is not None and effort != "":
             arguments["enable_thinking"] = effort not in (False, "none")
             arguments |= {"reasoning_effort": effort} if isinstance(effort, str) else {}
@@ -145,6 +183,8 @@ def ignored_fields(body: Body, strict: bool) -> str:
     """Their names, fit for a header. Raises for one that we cannot honour, or if `strict`, do not know."""
     names: dict[str, None] = {}
     for path, part in _parts(body, ""):
+        if type(part) is LeftOut:
+            names[path + part.given_type] = None
         for key, value in (part.model_extra or {}).items():
             if key in part.unsupported:
                 neutral, reason = part.unsupported[key]
@@ -156,7 +196,12 @@ def ignored_fields(body: Body, strict: bool) -> str:
                     raise ApiError(400, message, path + key, "unknown_parameter")
                 if len(names) <= _MAX_NAMED:
                     names[path + quote(key[:40], safe="", errors="replace")[:80]] = None
-    return ",".join([*names][:_MAX_NAMED] + ["..."] * (len(names) > _MAX_NAMED))
+    return as_header(names)
+
+
+def as_header(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(filter(None, names)))
+    return ",".join(distinct[:_MAX_NAMED] + ["..."] * (len(distinct) > _MAX_NAMED))
 
 
 def _parts(value: Any, path: str) -> Iterator[tuple[str, Part]]:

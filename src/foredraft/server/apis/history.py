@@ -1,14 +1,19 @@
 """Builds messages in the shape that chat templates take, from the parts that each API has."""
 
 import json
+import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
 from foredraft.errors import InputError
 from foredraft.json_text import parse_object
-from foredraft.server.replies.query import Json
+from foredraft.server.replies.query import UNREADABLE, Json
+from foredraft.text.reply_formats import Function
 from foredraft.text.tokenizer import require_unicode
+
+# Claude Code opens its system prompt with this line, and a value in it changes from request to request.
+_BILLING_LINE = re.compile(r"x-anthropic-billing-header:(?:(?:[ \t]*[\w-]+=[^;\s]*+;?)++|[^\n]*)\s*")
 
 
 def text_part(text: str) -> Json:
@@ -20,6 +25,18 @@ def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+def unreadable_part(given_type: str) -> Json:
+    return {"type": UNREADABLE, "given_type": given_type}
+
+
+def tools_part(functions: Sequence[Function]) -> Json:
+    """Shows tools that join a conversation. In the list that opens the prompt, they would lose the cache."""
+    lines = (json.dumps(function.definition(), ensure_ascii=False) for function in functions)
+    return text_part(
+        "\n".join(["You can now call these functions:", *lines]) if functions else "No functions."
+    )
+
+
 def message(
     role: str,
     content: str | Sequence[Json] | None,
@@ -28,9 +45,12 @@ def message(
     **others: Any,
 ) -> Json:
     """A lone text part becomes a string, so that a conversation is the same prompt through every API."""
-    if content and not isinstance(content, str):
-        content = content[0]["text"] if len(content) == 1 and "text" in content[0] else list(content)
     role = {"developer": "system", "function": "tool"}.get(role, role)
+    parts = [text_part(content)] if isinstance(content, str) else list(content or ())
+    if role == "system" and parts and (billing := _BILLING_LINE.match(parts[0].get("text", ""))):
+        rest = parts[0]["text"][billing.end() :]
+        parts[:1] = [text_part(rest)] if rest else []
+    content = parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
     fields = {"tool_calls": list(calls), "reasoning_content": reasoning, **others}
     return {"role": role, "content": content or "", **{key: value for key, value in fields.items() if value}}
 

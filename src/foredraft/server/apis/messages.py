@@ -1,15 +1,15 @@
 """Anthropic's Messages."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterable, Iterator
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from foredraft.server.apis import history
 from foredraft.server.apis.fields import (
+    LeftOut,
     Messages,
-    Name,
     Part,
     QueryBody,
     SamplingFields,
@@ -18,14 +18,16 @@ from foredraft.server.apis.fields import (
     TokenLimit,
     Tools,
     Unsupported,
+    hosted_tool_demanded,
+    others_left_out,
 )
+from foredraft.server.apis.messages_blocks import AnyTool, BlockMessage, TextBlock, Toolbox
 from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.failures import ApiError
 from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.replies.choices import Choice, ChoiceDelta
 from foredraft.server.replies.query import Constraint, Json, Query
 from foredraft.server.replies.response_store import Client
-from foredraft.text.reply_formats import Function
 from foredraft.text.reply_parser import Piece
 
 _ERROR_TYPES = {
@@ -47,121 +49,6 @@ def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(min(error.status, 500), "invalid_request_error")
     details = {"details": {"error_code": error.code}} if error.code else {}
     return {"type": "error", "error": {"type": kind, "message": error.message, **details}}
-
-
-class Block(Part):
-    inert = ("cache_control", "citations", "caller", "signature", "parsed_output")
-
-
-class TextBlock(Block):
-    type: Literal["text"]
-    text: str
-
-
-class ImageSource(Part):
-    type: Literal["base64", "url"]
-    media_type: str = ""
-    data: str = ""
-    url: str = ""
-
-
-class ImageBlock(Block):
-    type: Literal["image"]
-    source: ImageSource
-
-
-class TextSource(Part):
-    inert = ("media_type",)
-
-    type: Literal["text"]
-    data: str
-
-
-class DocumentBlock(Block):
-    type: Literal["document"]
-    source: TextSource
-    title: str = ""
-    context: str = ""
-
-
-class ToolUseBlock(Block):
-    type: Literal["tool_use"]
-    id: str = ""
-    name: str
-    input: Any = None
-
-
-class ToolResultBlock(Block):
-    type: Literal["tool_result"]
-    tool_use_id: str = ""
-    content: str | Several[Annotated[TextBlock | ImageBlock | DocumentBlock, Field(discriminator="type")]] = (
-        ""
-    )
-    is_error: bool = False
-
-
-class ThinkingBlock(Block):
-    hints = ("data",)  # of a redacted block, which only Anthropic can read
-
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-AnyBlock = TextBlock | ImageBlock | DocumentBlock | ToolUseBlock | ToolResultBlock | ThinkingBlock
-
-
-class BlockMessage(Part):
-    role: Literal["system", "user", "assistant"]
-    content: str | Several[Annotated[AnyBlock, Field(discriminator="type")]]
-
-    def for_template(self) -> Iterator[Json]:
-        """Each result becomes a message of its own, before the rest."""
-        blocks = [] if isinstance(self.content, str) else self.content
-        results = [block for block in blocks if isinstance(block, ToolResultBlock)]
-        for result in results:
-            parts = _parts(result.content)
-            if result.is_error:
-                first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
-                parts.insert(0, history.text_part(f"Error: {first}"))
-            yield history.message("tool", parts, tool_call_id=result.tool_use_id)
-        calls = [history.call(own.id, own.name, own.input) for own in blocks if isinstance(own, ToolUseBlock)]
-        reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
-        if len(results) < len(blocks) or not results:
-            yield history.message(self.role, _parts(self.content), calls, reasoning)
-
-
-def _parts(content: str | Sequence[AnyBlock]) -> list[Json]:
-    if isinstance(content, str):
-        return [history.text_part(content)]
-    parts = []
-    for block in content:
-        if isinstance(block, TextBlock):
-            parts.append(history.text_part(block.text))
-        elif isinstance(block, DocumentBlock):
-            parts.append(
-                history.text_part("\n".join(filter(None, [block.title, block.context, block.source.data])))
-            )
-        elif isinstance(block, ImageBlock):
-            source = block.source
-            parts.append(history.image_part(source.url or f"data:{source.media_type};base64,{source.data}"))
-    return parts
-
-
-def _only_custom(kind: Any) -> Any:
-    if kind != "custom":
-        raise ValueError(f"this server has no tools of its own, such as {kind!r:.40}; give an input_schema")
-    return kind
-
-
-class SchemaTool(Part):
-    inert = ("cache_control", "eager_input_streaming", "defer_loading")
-    hints = ("input_examples",)
-
-    type: Annotated[Literal["custom"], BeforeValidator(_only_custom)] = "custom"
-    name: Name
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool = False
 
 
 class ToolChoice(Part):
@@ -192,6 +79,24 @@ class Thread(Part):
     type: Literal["create", "continue"]
 
 
+class ClearThinking(Part):
+    type: Literal["clear_thinking_20251015"]
+    keep: str | Json | None = None
+
+
+class ContextManagement(Part):
+    """This server clears nothing from a conversation, so the other edits are left out."""
+
+    edits: Several[
+        Annotated[ClearThinking | LeftOut, Field(discriminator="type"), others_left_out(ClearThinking)]
+    ] = []
+
+    def keeps_reasoning(self) -> bool:
+        return any(
+            isinstance(edit, ClearThinking) and edit.keep in ("all", {"type": "all"}) for edit in self.edits
+        )
+
+
 class MessagesBody(QueryBody, SamplingFields):
     inert = ("metadata", "service_tier", "cache_control", "inference_geo", "speed")
     unsupported: ClassVar[Unsupported] = {
@@ -204,12 +109,13 @@ class MessagesBody(QueryBody, SamplingFields):
     system: str | Several[TextBlock] = ""
     max_tokens: TokenLimit = None
     stop_sequences: Stops | None = None
-    tools: Tools[SchemaTool] = []
+    tools: Tools[AnyTool] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     thread: Thread | None = None
+    context_management: ContextManagement = ContextManagement()
 
     def answer(self, model: LoadedModel, client: Client) -> "MessagesWriter | Json":
         return MessagesWriter(model, self._query())
@@ -218,8 +124,12 @@ class MessagesBody(QueryBody, SamplingFields):
         if self.thread and self.thread.type == "continue":  # on this code, the client sends everything again
             reason = "thread: this server keeps no threads; send the whole conversation"
             raise ApiError(400, reason, "thread", "thread_not_found")
-        messages = [history.message("system", _parts(self.system))] if self.system else []
-        messages += (own for message in self.messages for own in message.for_template())
+        toolbox = Toolbox(self.tools)
+        system = (
+            self.system if isinstance(self.system, str) else [history.text_part(p.text) for p in self.system]
+        )
+        messages = [opening] if (opening := history.message("system", system))["content"] else []
+        messages += (own for message in self.messages for own in message.for_template(toolbox))
         prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if prefilled and not messages[-1]["content"]:
             prefilled, messages = False, messages[:-1]
@@ -227,13 +137,16 @@ class MessagesBody(QueryBody, SamplingFields):
         if self.thinking:
             effort = self.thinking.type != "disabled" and (effort or True)
         choice, form = self.tool_choice, self.output_config.format or self.output_format
+        if choice.type == "tool" and choice.name in (
+            own.name for own in self.tools if isinstance(own, LeftOut)
+        ):
+            raise hosted_tool_demanded(choice.name)
         return self.query(
             effort,
             continues=prefilled,
+            keeps_reasoning=self.context_management.keeps_reasoning(),
             messages=history.link_results(messages),
-            tools=[
-                Function(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools
-            ],
+            tools=toolbox.functions,
             tool_choice="required" if choice.type in ("any", "tool") else choice.type,
             allowed_tools=[choice.name] if choice.type == "tool" else None,
             parallel_calls=choice.type != "tool" and not choice.disable_parallel_tool_use,

@@ -3,16 +3,14 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from fastapi import FastAPI, Request
-from pydantic import Discriminator, Field, Tag, TypeAdapter
 
 from foredraft.server.apis import history
 from foredraft.server.apis.fields import (
     Alternatives,
-    FunctionType,
-    Name,
+    LeftOut,
     Part,
     QueryBody,
     SamplingFields,
@@ -22,6 +20,15 @@ from foredraft.server.apis.fields import (
     Unsupported,
 )
 from foredraft.server.apis.openai import BOOKKEEPING, ResponseFormat, error_body
+from foredraft.server.apis.responses_items import (
+    ITEMS,
+    AnyItem,
+    ItemReference,
+    MessageItem,
+    extended,
+    tools_in,
+)
+from foredraft.server.apis.responses_tools import AnyTool, Offered, ToolChoice, apply_choice, offered
 from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.encoding import JsonResponse
 from foredraft.server.http.failures import ApiError
@@ -32,104 +39,10 @@ from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken
 from foredraft.server.replies.query import Json, Query
 from foredraft.server.replies.response_store import Client
 from foredraft.server.settings import MAX_STORED_RESPONSES
-from foredraft.text.reply_formats import Function
 from foredraft.text.reply_parser import Piece
 
 _ITEM_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _TEXT_EVENTS = {"reasoning": "response.reasoning_text", "content": "response.output_text"}
-
-
-class InputText(Part):
-    inert = ("annotations", "logprobs", "parsed", "prompt_cache_breakpoint")
-
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
-    text: str
-
-
-class InputRefusal(Part):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
-
-
-class InputImage(Part):
-    hints = ("detail",)
-
-    type: Literal["input_image"]
-    image_url: str
-
-
-Content = str | Several[Annotated[InputText | InputRefusal | InputImage, Field(discriminator="type")]]
-
-
-class InputItem(Part):
-    inert: ClassVar[tuple[str, ...]] = ("id", "status", "phase")
-
-
-class MessageItem(InputItem):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content
-
-
-class CallItem(InputItem):
-    inert = (*InputItem.inert, "parsed_arguments")
-
-    type: Literal["function_call"]
-    call_id: str = ""
-    name: str
-    arguments: Any = None
-
-
-class ResultItem(InputItem):
-    type: Literal["function_call_output"]
-    call_id: str = ""
-    output: Content = ""
-
-
-class ReasoningItem(InputItem):
-    hints = ("encrypted_content",)
-
-    type: Literal["reasoning"]
-    content: Several[InputText] = []
-    summary: Several[InputText] = []
-
-
-class ItemReference(Part):
-    type: Literal["item_reference"] = "item_reference"
-    id: str
-
-
-def _item_type(item: Any) -> Any:
-    return (
-        (item.get("type") or ("message" if "role" in item else "item_reference"))
-        if type(item) is dict
-        else None
-    )
-
-
-AnyItem = Annotated[
-    Annotated[MessageItem, Tag("message")]
-    | Annotated[CallItem, Tag("function_call")]
-    | Annotated[ResultItem, Tag("function_call_output")]
-    | Annotated[ReasoningItem, Tag("reasoning")]
-    | Annotated[ItemReference, Tag("item_reference")],
-    Discriminator(_item_type),
-]
-_ITEMS = TypeAdapter(list[AnyItem])
-
-
-class FunctionTool(Part):
-    type: FunctionType
-    name: Name
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool = False
-
-
-class AllowedFunctions(Part):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"] = "auto"
-    tools: Tools[FunctionTool]
 
 
 class TextOptions(Part):
@@ -142,26 +55,26 @@ class ReasoningOptions(Part):
     hints = ("summary", "generate_summary")
 
     effort: str | None = None
+    context: str | None = None
 
 
 class ResponsesBody(QueryBody, SamplingFields):
-    inert = (*BOOKKEEPING, "stream_options", "max_tool_calls")  # the last is for OpenAI's own tools
+    inert = (*BOOKKEEPING, "client_metadata", "stream_options", "max_tool_calls")  # the last: of hosted tools
     unsupported: ClassVar[Unsupported] = {
         **SamplingFields.unsupported,
         "background": ((False,), "this server answers only while its client waits"),
         "conversation": ((), "this server keeps no conversations; use previous_response_id"),
         "prompt": ((), "this server keeps no prompt templates"),
-        "context_management": (([],), "this server never shortens a prompt"),
     }
-    hints = ("truncation",)
+    hints = ("truncation", "context_management")
 
     input: str | Several[AnyItem] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: TokenLimit = None
-    tools: Tools[FunctionTool] = []
-    tool_choice: Literal["none", "auto", "required"] | FunctionTool | AllowedFunctions = "auto"
+    tools: Tools[AnyTool] = []
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -173,30 +86,32 @@ class ResponsesBody(QueryBody, SamplingFields):
             [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         )
         earlier = self.previous_response_id and _stored(client, self.previous_response_id)["messages"]
-        messages = _extended(earlier or [], _resolved(client, items))
+        items = list(_resolved(client, items))
+        messages, tools = extended(earlier or [], items), list(offered(self.tools))
+        listed = {own.function.name for own in tools}
+        brought = {own.function.name: own for own in reversed(list(tools_in(items, opening=not earlier)))}
+        tools += (own for name, own in reversed(brought.items()) if name not in listed)
         sampling = self.sampling(self.max_output_tokens)
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             sampling["logprobs"] = self.top_logprobs or 0
         query = self.query(
             self.reasoning.effort,
+            keeps_reasoning=self.reasoning.context == "all_turns",
             # Instructions hold for one response only, so they are not stored.
             messages=[history.message("system", self.instructions), *messages]
             if self.instructions
             else messages,
-            tools=[
-                Function(tool.name, tool.description, tool.parameters, tool.strict) for tool in self.tools
-            ],
+            tools=[own.function for own in tools],
             parallel_calls=self.parallel_tool_calls,
             constraint=self.text.format and self.text.format.constraint(),
             sampling=sampling,
         )
-        if isinstance(choice := self.tool_choice, str):
-            query.tool_choice = choice
-        elif isinstance(choice, AllowedFunctions):
-            query.tool_choice, query.allowed_tools = choice.mode, [tool.name for tool in choice.tools]
-        else:
-            query.tool_choice, query.allowed_tools, query.parallel_calls = "required", [choice.name], False
-        return ResponsesWriter(model, query, self, client, messages)
+        apply_choice(query, self.tool_choice)
+        # Codex, known by this field, compacts its history only if the error is an event. It then hides the
+        # message, so a first request, which has nothing to compact, gets the status and reads of the flag.
+        from_codex = self.stream and "client_metadata" in (self.model_extra or {})
+        query.streams_overflow = from_codex and any(own["role"] == "assistant" for own in messages)
+        return ResponsesWriter(model, query, self, client, messages, tools)
 
 
 def _stored(client: Client, name: str, status: int = 400) -> Json:
@@ -225,52 +140,25 @@ def _resolved(client: Client, items: Sequence[Any]) -> Iterator[Any]:
         if item.id not in outputs[name] or item.id in referred:
             raise ApiError(400, f"item {item.id[:100]!r} was not found, or is named twice", "input")
         referred.add(item.id)
-        yield from _ITEMS.validate_python([outputs[name][item.id]])
-
-
-def _extended(messages: list[Json], items: Iterable[Any]) -> list[Json]:
-    """The reasoning, text and calls of one turn are separate items, and become one message."""
-    messages, turn = list(messages), list[Any]()
-    for item in (*items, None):
-        says = isinstance(item, MessageItem) and item.role == "assistant"
-        if says or isinstance(item, CallItem | ReasoningItem):
-            turn.append(item)
-            continue
-        parts = [part for own in turn if isinstance(own, MessageItem) for part in _parts(own.content)]
-        calls = [
-            history.call(own.call_id, own.name, own.arguments) for own in turn if isinstance(own, CallItem)
-        ]
-        thoughts = (
-            p.text for own in turn if isinstance(own, ReasoningItem) for p in own.content or own.summary
-        )
-        if turn:
-            messages.append(history.message("assistant", parts, calls, "\n".join(thoughts)))
-        turn = []
-        if isinstance(item, ResultItem):
-            messages.append(history.message("tool", _parts(item.output), tool_call_id=item.call_id))
-        elif item:
-            messages.append(history.message(item.role, _parts(item.content)))
-    return history.link_results(messages)
-
-
-def _parts(content: str | Sequence[InputText | InputRefusal | InputImage]) -> list[Json]:
-    if isinstance(content, str):
-        return [history.text_part(content)]
-    return [
-        history.image_part(p.image_url) if isinstance(p, InputImage) else history.text_part(p.text)
-        for p in content
-    ]
+        yield from ITEMS.validate_python([outputs[name][item.id]])
 
 
 class ResponsesWriter(Writer):
     names_events = True
 
     def __init__(
-        self, model: LoadedModel, query: Query, body: ResponsesBody, client: Client, messages: list[Json]
+        self,
+        model: LoadedModel,
+        query: Query,
+        body: ResponsesBody,
+        client: Client,
+        messages: list[Json],
+        tools: Sequence[Offered],
     ) -> None:
         super().__init__(model, query)
         self._client, self._messages = client, messages
         self._store = client.store if body.store else None
+        self._tools = {own.function.name: own for own in tools}
         self._numbers = count()
         self._kind, self._index, self._texts = "", -1, list[str]()  # of the item that is being streamed
         self._scored: list[ScoredToken] = []  # that no delta has carried yet
@@ -281,7 +169,8 @@ class ResponsesWriter(Writer):
             "previous_response_id",
             "reasoning",
         }
-        self._echo = body.model_dump(include=echoed | {"temperature", "top_p", "tools", "top_logprobs"})
+        self._echo = body.model_dump(include=echoed | {"temperature", "top_p", "top_logprobs"})
+        self._echo["tools"] = [tool.model_dump() for tool in body.tools if not isinstance(tool, LeftOut)]
         self._echo |= body.model_dump(include={"text", "tool_choice"}, exclude_unset=True, by_alias=True)
         self._echo["metadata"] = (body.model_extra or {}).get("metadata", {})
 
@@ -303,7 +192,7 @@ class ResponsesWriter(Writer):
             "total_tokens": usage.prompt + usage.output,
         }
         if self._store:
-            messages = _extended(self._messages, _ITEMS.validate_python(response["output"]))
+            messages = extended(self._messages, ITEMS.validate_python(response["output"]))
             self._store.put(self._client.key, response["id"], {"response": response, "messages": messages})
         if message := next((item for item in response["output"] if item["type"] == "message"), None):
             message["content"][0]["logprobs"] = self.logprob_entries(
@@ -330,10 +219,8 @@ class ResponsesWriter(Writer):
     def failure(self, error: ApiError) -> Iterable[Event]:
         details = error_body(error)["error"]
         yield self._event("error", code=error.code, message=error.message, param=error.param, error=details)
-        cause = {
-            "code": "server_error" if error.status >= 500 else "invalid_prompt",
-            "message": error.message,
-        }
+        code = error.code if error.code == "context_length_exceeded" else "invalid_prompt"
+        cause = {"code": "server_error" if error.status >= 500 else code, "message": error.message}
         yield self._event("response.failed", response=self._response("failed") | {"error": cause})
 
     def _piece_events(self, piece: Piece) -> Iterator[Event]:
@@ -347,11 +234,9 @@ class ResponsesWriter(Writer):
             if piece.kind != "call":
                 yield self._item_event("response.content_part.added", content_index=0, part=part)
         if piece.kind == "call":
-            yield self._item_event("response.function_call_arguments.delta", delta=piece.text)
-            yield self._item_event(
-                "response.function_call_arguments.done", name=piece.name, arguments=piece.text
-            )
-            item, self._kind = self._item(self._index, piece, "completed"), ""
+            item = self._item(self._index, piece, "completed")
+            yield from self._call_events(item)
+            self._kind = ""
             yield self._event("response.output_item.done", output_index=self._index, item=item)
             return
         self._texts.append(piece.text)
@@ -361,6 +246,15 @@ class ResponsesWriter(Writer):
         yield self._item_event(
             f"{_TEXT_EVENTS[piece.kind]}.delta", content_index=0, delta=piece.text, **fields
         )
+
+    def _call_events(self, item: Json) -> Iterator[Event]:
+        if item["type"] == "function_call":
+            name, arguments = item["name"], item["arguments"]
+            yield self._item_event("response.function_call_arguments.delta", delta=arguments)
+            yield self._item_event("response.function_call_arguments.done", name=name, arguments=arguments)
+        elif item["type"] == "custom_tool_call":
+            yield self._item_event("response.custom_tool_call_input.delta", delta=item["input"])
+            yield self._item_event("response.custom_tool_call_input.done", input=item["input"])
 
     def _finish_item(self, status: str) -> Iterator[Event]:
         if not self._kind:
@@ -375,12 +269,7 @@ class ResponsesWriter(Writer):
         item: Json = {"id": self._item_id(block.kind, index), "status": status}
         if block.kind == "call":
             call_id = self.choices[0].call_id(index)
-            return item | {
-                "type": "function_call",
-                "call_id": call_id,
-                "name": block.name,
-                "arguments": block.text,
-            }
+            return item | {"call_id": call_id} | self._tools[block.name].call_fields(block.text)
         if block.kind == "reasoning":
             content = [{"type": "reasoning_text", "text": block.text}]
             return item | {"type": "reasoning", "summary": [], "content": content}

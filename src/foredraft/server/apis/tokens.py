@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 
 from foredraft.server.apis import history
-from foredraft.server.apis.chat import ChatMessage, Tool
+from foredraft.server.apis.chat import AnyTool, ChatMessage, functions_of
 from foredraft.server.apis.fields import Body, Messages, QueryBody, Several, Tools
 from foredraft.server.http.failures import ApiError
 from foredraft.server.models.loaded_model import LoadedModel
@@ -22,7 +22,7 @@ class TokenizeBody(QueryBody):
     with_pieces: bool = False
 
     messages: Messages[ChatMessage] | None = None
-    tools: Tools[Tool] = []
+    tools: Tools[AnyTool] = []
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -38,7 +38,7 @@ class TokenizeBody(QueryBody):
             query = self.query(
                 continues=self.continue_final_message,
                 messages=history.link_results([message.for_template() for message in self.messages]),
-                tools=[tool.function.neutral() for tool in self.tools],
+                tools=functions_of(self.tools),
             )
             query.template_arguments.setdefault("add_generation_prompt", self.add_generation_prompt)
             tokens = engine.encode(model.request_builder.chat_prompt(query))

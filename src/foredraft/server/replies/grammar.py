@@ -70,9 +70,14 @@ class _Grammar:
             else:
                 ways.append(content + (r" /[^{\s](.|\n)*/" if form.bare else " TEXT"))
         thought = f"{self._through(reasoning.close)} {self._literal(reasoning.gap) or 'GAP'}"
+        reply = f"{thought} answer"
+        if functions and form.inline:  # a call may end the reasoning, and is held to its schema there too
+            reply += f" | {self._through(form.opens[0])} calls"
         if self._prompt.opening in ("start", "content"):
-            thought = f"({self._literal(reasoning.open)} {thought})?" if self._prompt.may_reason else ""
-        self._rules |= {"answer": " | ".join(ways), "start": f"{thought} answer"}
+            reply = (
+                f"{self._literal(reasoning.open)} ({reply}) | answer" if self._prompt.may_reason else "answer"
+            )
+        self._rules |= {"answer": " | ".join(ways), "start": reply}
         return "\n".join(f"{name}: {rule}" for name, rule in self._rules.items())
 
     def _add_calls(self, functions: Sequence[Function], most: int) -> None:

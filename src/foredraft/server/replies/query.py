@@ -8,6 +8,8 @@ from foredraft.text.reply_formats import Function
 
 Json = dict[str, Any]
 
+UNREADABLE = "unreadable"  # the type of a message's part that is neither text nor an image
+
 
 class Constraint(NamedTuple):
     """The form that a reply's content must have."""
@@ -42,6 +44,9 @@ class Query:
     n: int = 1
     stream: bool = False
     cache_salt: str = ""
+
+    left_out: list[str] = field(default_factory=list)  # names for the header, added as the prompt is built
+    streams_overflow: bool = False  # whether its client needs that error as an event, and not as a status
 
     @property
     def choices(self) -> int:

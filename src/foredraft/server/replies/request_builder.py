@@ -15,8 +15,10 @@ from foredraft.server.http.failures import ApiError
 from foredraft.server.replies.choices import ChatChoice, Choice, TextChoice, token_offsets
 from foredraft.server.replies.grammar import constraint_fields, reply_constraint
 from foredraft.server.replies.query import Json, Query
+from foredraft.server.replies.readable import readable_messages
 from foredraft.server.settings import MAX_CHARACTERS_A_TOKEN, MAX_MESSAGES, ServerSettings
 from foredraft.text.chat_prompt import ChatPrompt
+from foredraft.text.chat_reasoning import KEEP_IN_TASK
 from foredraft.text.infill import infill_end_tokens, infill_prompt
 from foredraft.text.reply_formats import Function
 from foredraft.text.reply_parser import ReplyParser
@@ -46,14 +48,20 @@ class RequestBuilder:
     def chat_prompt(self, query: Query) -> ChatPrompt:
         messages, arguments = query.messages or [], dict(query.template_arguments)
         if max(len(messages), sum(len(own.get("tool_calls", ())) for own in messages)) > MAX_MESSAGES:
-            message = f"a conversation may have {MAX_MESSAGES:,} messages, and as many tool calls"
-            raise ApiError(400, message, "messages")
+            # In the words of an overflow, on which an agent shortens its history.
+            message = f"prompt is too long: it may have {MAX_MESSAGES:,} messages, and as many tool calls"
+            raise ApiError(400, message, "messages", "context_length_exceeded")
         if not messages:
             raise ApiError(400, "the conversation is empty; send at least one message", "messages")
         self.check_length(sum(map(_text_length, messages)), "messages")
         if query.tools and query.tool_choice != "none":
-            arguments.setdefault("tools", [_for_template(function) for function in query.tools])
-        prompt = self._engine.chat.prompt(messages, arguments)
+            listed = [own.definition() for own in query.tools if not own.deferred]
+            arguments.setdefault("tools", [{"type": "function", "function": own} for own in listed] or None)
+            arguments.setdefault(KEEP_IN_TASK, True)  # clients send a result's picture as a user's turn
+        if self._engine.chat.refuses_effort(arguments):  # an agent sends the level of its own maker's models
+            query.left_out.append("reasoning_effort")
+            del arguments["reasoning_effort"]
+        prompt = self._engine.chat.prompt(readable_messages(query, self._engine.takes_images), arguments)
         self.check_length(len(prompt.text), "messages")
         return prompt
 
@@ -133,7 +141,10 @@ class RequestBuilder:
     def _overflow(self, detail: str, param: str | None) -> ApiError:
         """Clients know an overflow by Anthropic's words or by OpenAI's, so it has both."""
         what = "prediction" if param == "prediction" else "prompt"
-        limit = f"This model's maximum context length is {self._engine.target.context_length} tokens"
+        context, most = self._engine.target.context_length, self._engine.model_context_length
+        limit = f"This model's maximum context length is {context} tokens"
+        if context < most:
+            limit += f", as its KV cache holds no more; raise the server's --cache-tokens, up to {most}"
         return ApiError(400, f"{what} is too long: {detail}. {limit}.", param, "context_length_exceeded")
 
 
@@ -145,11 +156,6 @@ def _callable(query: Query) -> list[Function]:
     if not allowed <= names or (query.tool_choice == "required" and not allowed):
         raise ApiError(400, "tool_choice asks for a call, and tools has no such function", "tool_choice")
     return [own for own in query.tools if own.name in allowed and query.tool_choice != "none"]
-
-
-def _for_template(function: Function) -> Json:
-    fields = {"name": function.name, "description": function.description, "parameters": function.parameters}
-    return {"type": "function", "function": {key: own for key, own in fields.items() if own is not None}}
 
 
 def _text_length(message: Json) -> int:

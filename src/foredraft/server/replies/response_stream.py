@@ -13,6 +13,7 @@ from foredraft.decoding.reply import Chunk, Reply
 from foredraft.decoding.request import Request
 from foredraft.server import settings
 from foredraft.server.apis import error_response
+from foredraft.server.apis.fields import as_header
 from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.encoding import json_pieces, next_block
 from foredraft.server.http.failures import ApiError
@@ -43,7 +44,12 @@ class ResponseStream(Response):
             try:
                 await self._answer()
             except Exception as error:
-                await error_response(scope["path"], self._failure(error))(scope, receive, send)
+                failure = self._failure(error)
+                if failure.code == "context_length_exceeded" and self._query.streams_overflow:
+                    await self._begin(self._writer.media_type.encode(), _STREAM_HEADERS)
+                    await self._write_all(self._framed(partial(self._writer.failure, failure)), last=True)
+                else:
+                    await error_response(scope["path"], failure)(scope, receive, send)
             tasks.cancel_scope.cancel()
 
         self._send = send
@@ -63,6 +69,7 @@ class ResponseStream(Response):
         with server.room_for(query.choices):
             prepare = partial(self._writer.model.request_builder.choices, query, self._tenant)
             choices = self._writer.choices = await server.off_the_loop(prepare, self._body_bytes)
+            self._request_log.ignored = as_header([*self._request_log.ignored.split(","), *query.left_out])
             try:
                 self._start(choices)
                 await (self._stream(choices) if query.stream else self._whole(choices))

@@ -1,0 +1,33 @@
+"""OpenAI's custom tools, which take free text. An open model is shown a function with one string."""
+
+import json
+
+from foredraft.server.apis import history
+from foredraft.server.replies.query import Json
+from foredraft.text.reply_formats import Function
+
+_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
+    "required": ["input"],
+}
+
+
+def as_function(name: str, description: str | None, form: object) -> Function:
+    """A grammar in `form` is shown to the model, and not enforced."""
+    grammar = form.get("grammar", form) if isinstance(form, dict) else None  # Chat Completions nests it
+    if isinstance(grammar, dict) and (definition := grammar.get("definition")):
+        rule = f"The input must match this {grammar.get('syntax')} grammar:\n{definition}"
+        description = f"{description}\n\n{rule}" if description else rule
+    return Function(name, description, _SCHEMA)
+
+
+def earlier_call(id: str, name: str, text: str) -> Json:
+    return history.call(id, name, {"input": text})
+
+
+def input_of(arguments: str) -> str:
+    """A model may give its one string another name. Anything else goes to the tool as JSON."""
+    given = json.loads(arguments)
+    text = given.get("input", next(iter(given.values())) if len(given) == 1 else None)
+    return text if isinstance(text, str) else arguments

@@ -1,0 +1,219 @@
+"""The tools and content blocks of Anthropic's Messages, and the messages that they become."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from foredraft.server.apis import history
+from foredraft.server.apis.fields import LeftOut, Name, Part, Several, Unreadable, others_left_out
+from foredraft.server.replies.query import Json
+from foredraft.text.reply_formats import Function
+
+
+class SchemaTool(Part):
+    inert = ("cache_control", "eager_input_streaming")
+    hints = ("input_examples", "allowed_callers")
+
+    type: Literal["custom"] = "custom"
+    name: Name
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool = False
+    defer_loading: bool = False
+
+    def neutral(self, deferred: bool) -> Function:
+        return Function(self.name, self.description, self.input_schema, self.strict, deferred)
+
+
+AnyTool = Annotated[SchemaTool | LeftOut, Field(discriminator="type"), others_left_out(SchemaTool)]
+
+
+class Toolbox:
+    """A request's tools. A deferred one is shown where a block refers to it, so the prompt's start stays."""
+
+    def __init__(self, tools: Sequence[AnyTool]) -> None:
+        given = [tool for tool in tools if isinstance(tool, SchemaTool)]
+        # Anthropic's own search is left out, and without a search the model would never learn of them.
+        hosted = any(
+            isinstance(tool, LeftOut) and tool.given_type.startswith("tool_search") for tool in tools
+        )
+        defers = not hosted and not all(tool.defer_loading for tool in given)
+        self.functions = [tool.neutral(defers and tool.defer_loading) for tool in given]
+        self._places = {function.name: at for at, function in enumerate(self.functions)}
+
+    def define(self, tool: SchemaTool) -> Json:
+        if (at := self._places.setdefault(tool.name, len(self.functions))) == len(self.functions):
+            self.functions.append(tool.neutral(deferred=True))
+        elif self.functions[at].deferred:
+            self.functions[at] = tool.neutral(deferred=True)
+        return history.tools_part([tool.neutral(deferred=True)])
+
+    def show(self, name: str) -> Json:
+        return history.tools_part(
+            [self.functions[self._places[name]] if name in self._places else Function(name)]
+        )
+
+
+class Block(Part):
+    inert = ("cache_control", "citations", "caller", "signature", "parsed_output")
+
+    def parts(self, toolbox: Toolbox) -> list[Json]:
+        """What it adds to its message's content."""
+        return []
+
+
+class TextBlock(Block):
+    type: Literal["text"]
+    text: str
+
+    def parts(self, toolbox: Toolbox) -> list[Json]:
+        return [history.text_part(self.text)]
+
+
+class Source(Part):
+    hints = ("file_id",)
+
+    type: str
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+    content: str | Several[Json] = ""
+
+
+class ImageBlock(Block):
+    type: Literal["image"]
+    source: Source
+
+    def parts(self, toolbox: Toolbox) -> list[Json]:
+        source = self.source
+        return [history.image_part(source.url or f"data:{source.media_type};base64,{source.data}")]
+
+
+class DocumentBlock(Block):
+    type: Literal["document"]
+    source: Source
+    title: str = ""
+    context: str = ""
+
+    def parts(self, toolbox: Toolbox) -> list[Json]:
+        given = self.source.data if self.source.type == "text" else self.source.content
+        texts: list[Any] = [given] if isinstance(given, str) else [part.get("text") for part in given]
+        if self.source.type not in ("text", "content") or not all(isinstance(text, str) for text in texts):
+            return [history.unreadable_part("document")]
+        return [history.text_part("\n".join(filter(None, [self.title, self.context, *texts])))]
+
+
+class SearchResultBlock(Block):
+    type: Literal["search_result"]
+    title: str = ""
+    source: str = ""
+    content: Several[TextBlock] = []
+
+    def parts(self, toolbox: Toolbox) -> list[Json]:
+        return [history.text_part("\n".join([self.title, self.source, *(own.text for own in self.content)]))]
+
+
+class CompactionBlock(Block):
+    hints = ("encrypted_content", "tool_changes")
+
+    type: Literal["compaction"]
+    content: str = ""
+
+    def parts(self, toolbox: Toolbox) -> list[Json]:
+        return [history.text_part(self.content) if self.content else history.unreadable_part(self.type)]
+
+
+class ToolReferenceBlock(Block):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    def parts(self, toolbox: Toolbox) -> list[Json]:
+        return [toolbox.show(self.tool_name)]
+
+
+class ChangedTool(Part):
+    inert = ("type", "server_name")
+
+    name: str = ""
+    definition: AnyTool | None = None
+
+
+class ToolChangeBlock(Block):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ChangedTool
+
+    def parts(self, toolbox: Toolbox) -> list[Json]:
+        name, definition = self.tool.name, self.tool.definition
+        if self.type == "tool_removal":
+            return [history.text_part(f"You can no longer call the function {name}.")]
+        if isinstance(definition, SchemaTool):
+            return [toolbox.define(definition)]
+        return [toolbox.show(name)] if name else []
+
+
+class ToolUseBlock(Block):
+    type: Literal["tool_use"]
+    id: str = ""
+    name: str
+    input: Any = None
+
+
+_RESULTS = (TextBlock, ImageBlock, DocumentBlock, SearchResultBlock, ToolReferenceBlock)
+ResultContent = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock | Unreadable
+
+
+class ToolResultBlock(Block):
+    type: Literal["tool_result"]
+    tool_use_id: str = ""
+    content: (
+        str | Several[Annotated[ResultContent, Field(discriminator="type"), others_left_out(*_RESULTS)]]
+    ) = ""
+    is_error: bool = False
+
+
+class ThinkingBlock(Block):
+    hints = ("data",)  # of a redacted block, which only Anthropic can read
+
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+AnyBlock = Annotated[
+    ResultContent | CompactionBlock | ToolChangeBlock | ToolUseBlock | ToolResultBlock | ThinkingBlock,
+    Field(discriminator="type"),
+    others_left_out(
+        *_RESULTS, CompactionBlock, ToolChangeBlock, ToolUseBlock, ToolResultBlock, ThinkingBlock
+    ),
+]
+
+
+class BlockMessage(Part):
+    role: Literal["system", "user", "assistant"]
+    content: str | Several[AnyBlock]
+
+    def for_template(self, toolbox: Toolbox) -> Iterator[Json]:
+        """Each result becomes a message of its own, before the rest."""
+        blocks = [] if isinstance(self.content, str) else self.content
+        results = [block for block in blocks if isinstance(block, ToolResultBlock)]
+        for result in results:
+            parts = _parts(result.content, toolbox)
+            if result.is_error:
+                first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
+                parts.insert(0, history.text_part(f"Error: {first}"))
+            yield history.message("tool", parts, tool_call_id=result.tool_use_id)
+        calls = [history.call(own.id, own.name, own.input) for own in blocks if isinstance(own, ToolUseBlock)]
+        reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
+        if len(results) < len(blocks) or not results:
+            yield history.message(self.role, _parts(self.content, toolbox), calls, reasoning)
+
+
+def _parts(content: str | Sequence[Block | Unreadable], toolbox: Toolbox) -> list[Json]:
+    if isinstance(content, str):
+        return [history.text_part(content)]
+    parts: list[Json] = []
+    for block in content:
+        parts += (
+            block.parts(toolbox) if isinstance(block, Block) else [history.unreadable_part(block.given_type)]
+        )
+    return parts

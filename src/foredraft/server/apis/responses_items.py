@@ -1,0 +1,193 @@
+"""The input items of OpenAI's Responses, and the messages that they become."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, TypeAdapter
+
+from foredraft.server.apis import custom_tools, history
+from foredraft.server.apis.fields import Part, Several, Tools, Unreadable, others_left_out
+from foredraft.server.apis.responses_tools import TOOL_SEARCH, AnyTool, Offered, full_name, offered
+from foredraft.server.replies.query import Json
+
+_CIPHERTEXT = "gAAAA"  # how OpenAI's begins
+
+
+class InputText(Part):
+    inert = ("annotations", "logprobs", "parsed", "prompt_cache_breakpoint")
+
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
+    text: str
+
+
+class InputRefusal(Part):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+class InputImage(Part):
+    hints = ("detail", "file_id")
+
+    type: Literal["input_image"]
+    image_url: str = ""
+
+
+class EncryptedText(Part):
+    """Codex passes a subagent's task on in this, as the model wrote it: plain, unless that was OpenAI's."""
+
+    type: Literal["encrypted_content"]
+    text: str = Field(alias="encrypted_content")
+
+
+AnyPart = Annotated[
+    InputText | InputRefusal | InputImage | EncryptedText | Unreadable,
+    Field(discriminator="type"),
+    others_left_out(InputText, InputRefusal, InputImage, EncryptedText),
+]
+Content = str | Several[AnyPart]
+
+
+class InputItem(Part):
+    inert: ClassVar[tuple[str, ...]] = ("id", "status", "phase", "caller")
+
+
+class MessageItem(InputItem):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class AgentMessage(InputItem):
+    """What one of Codex's agents says to another. Its text names them both."""
+
+    inert = (*InputItem.inert, "author", "recipient")
+
+    type: Literal["agent_message"]
+    content: Content
+
+
+class CallItem(InputItem):
+    inert = (*InputItem.inert, "parsed_arguments", "execution")
+
+    type: Literal["function_call", "custom_tool_call", "tool_search_call"]
+    call_id: str = ""
+    name: str = TOOL_SEARCH  # whose calls alone have none
+    namespace: str = ""
+    arguments: Any = None
+    input: str = ""
+
+    def for_template(self) -> Json:
+        name = full_name(self.namespace, self.name)
+        if self.type == "custom_tool_call":
+            return custom_tools.earlier_call(self.call_id, name, self.input)
+        return history.call(self.call_id, name, self.arguments)
+
+
+class ResultItem(InputItem):
+    inert = (*InputItem.inert, "name", "namespace")
+
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str = ""
+    output: Content = ""
+
+
+class ToolsItem(InputItem):
+    inert = (*InputItem.inert, "role", "execution")
+
+    type: Literal["additional_tools", "tool_search_output"]
+    call_id: str = ""
+    tools: Tools[AnyTool] = []
+
+
+class ReasoningItem(InputItem):
+    hints = ("encrypted_content",)
+
+    type: Literal["reasoning"]
+    content: Several[InputText] = []
+    summary: Several[InputText] = []
+
+
+class ItemReference(Part):
+    type: Literal["item_reference"] = "item_reference"
+    id: str
+
+
+def _with_type(item: Any) -> Any:
+    untyped = type(item) is dict and not item.get("type")
+    return item | {"type": "message" if "role" in item else "item_reference"} if untyped else item
+
+
+AnyItem = Annotated[
+    MessageItem
+    | AgentMessage
+    | CallItem
+    | ResultItem
+    | ToolsItem
+    | ReasoningItem
+    | ItemReference
+    | Unreadable,
+    Field(discriminator="type"),
+    others_left_out(MessageItem, AgentMessage, CallItem, ResultItem, ToolsItem, ReasoningItem, ItemReference),
+    BeforeValidator(_with_type),
+]
+ITEMS = TypeAdapter(list[AnyItem])
+
+
+def tools_in(items: Sequence[Any], opening: bool) -> Iterator[Offered]:
+    """Those that come before the conversation go in the prompt's list. Others are shown in their place."""
+    for item in items:
+        opening &= _opens(item)
+        if isinstance(item, ToolsItem):
+            yield from offered(item.tools, deferred=not opening)
+
+
+def _opens(item: Any) -> bool:
+    instructs = isinstance(item, MessageItem) and item.role in ("system", "developer")
+    return instructs or item.type == "additional_tools"
+
+
+def extended(messages: list[Json], items: Iterable[Any]) -> list[Json]:
+    """The reasoning, text and calls of one turn are separate items, and become one message."""
+    messages, turn, opening = list(messages), list[Any](), not messages
+    for item in items:
+        opening &= _opens(item)
+        says = isinstance(item, MessageItem) and item.role == "assistant"
+        if says or isinstance(item, CallItem | ReasoningItem):
+            turn.append(item)
+        elif not (opening and isinstance(item, ToolsItem)):
+            messages += [*_reply(turn), _message(item)]
+            turn = []
+    return history.link_results([*messages, *_reply(turn)])
+
+
+def _reply(turn: Sequence[Any]) -> list[Json]:
+    parts = [part for own in turn if isinstance(own, MessageItem) for part in _parts(own.content)]
+    calls = [own.for_template() for own in turn if isinstance(own, CallItem)]
+    thoughts = (p.text for own in turn if isinstance(own, ReasoningItem) for p in own.content or own.summary)
+    return [history.message("assistant", parts, calls, "\n".join(thoughts))] if turn else []
+
+
+def _message(item: Any) -> Json:
+    if isinstance(item, ResultItem):
+        return history.message("tool", _parts(item.output), tool_call_id=item.call_id)
+    if isinstance(item, ToolsItem):
+        found = [history.tools_part([own.function for own in offered(item.tools)])]
+        role = "tool" if item.type == "tool_search_output" else "system"
+        return history.message(role, found, tool_call_id=item.call_id)
+    if isinstance(item, Unreadable):
+        return history.message("system", [history.unreadable_part(item.given_type)])
+    return history.message(item.role if isinstance(item, MessageItem) else "user", _parts(item.content))
+
+
+def _parts(content: Content) -> list[Json]:
+    return [history.text_part(content)] if isinstance(content, str) else list(map(_part, content))
+
+
+def _part(part: AnyPart) -> Json:
+    if isinstance(part, InputImage):
+        return history.image_part(part.image_url)
+    if isinstance(part, Unreadable):
+        return history.unreadable_part(part.given_type)
+    if isinstance(part, EncryptedText) and part.text.startswith(_CIPHERTEXT):
+        return history.unreadable_part(part.type)
+    return history.text_part(part.text)

@@ -1,0 +1,156 @@
+"""The kinds of tool in OpenAI's Responses, each as a function that an open model can call."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field
+
+from foredraft.server.apis import custom_tools
+from foredraft.server.apis.fields import LeftOut, Name, Part, Tools, hosted_tool_demanded, others_left_out
+from foredraft.server.replies.query import Json, Query
+from foredraft.text.reply_formats import Function
+
+TOOL_SEARCH = "tool_search"
+
+
+def full_name(namespace: str, name: str) -> str:
+    """What the model calls a tool. A tool with no namespace is in "functions"."""
+    return name if namespace in ("", "functions") else f"{namespace}.{name}"
+
+
+class NamedTool(Part):
+    inert = ("defer_loading",)  # only OpenAI's own search could find such a tool, so it is always shown
+    hints: ClassVar[tuple[str, ...]] = ("allowed_callers", "output_schema", "async")
+
+    name: Name
+    description: str | None = None
+
+
+class FunctionTool(NamedTool):
+    type: Literal["function"]
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class CustomTool(NamedTool):
+    hints = (*NamedTool.hints, "format")
+
+    type: Literal["custom"]
+
+
+class Namespace(Part):
+    type: Literal["namespace"]
+    name: Name
+    description: str = ""
+    tools: Tools[
+        Annotated[
+            FunctionTool | CustomTool | LeftOut,
+            Field(discriminator="type"),
+            others_left_out(FunctionTool, CustomTool),
+        ]
+    ]
+
+
+class ToolSearch(Part):
+    """The client's own search for more tools."""
+
+    type: Literal["tool_search"]
+    execution: Literal["client"]
+    description: str | None = None
+    parameters: Json | None = None
+
+
+def _hosted_search_left_out(tool: Any) -> Any:
+    hosted = type(tool) is dict and tool.get("type") == TOOL_SEARCH and tool.get("execution") != "client"
+    return tool | {"type": "hosted_tool_search"} if hosted else tool
+
+
+AnyTool = Annotated[
+    FunctionTool | CustomTool | Namespace | ToolSearch | LeftOut,
+    Field(discriminator="type"),
+    others_left_out(FunctionTool, CustomTool, Namespace, ToolSearch),
+    BeforeValidator(_hosted_search_left_out),
+]
+
+
+class Offered(NamedTuple):
+    """A function as the model sees it, and the tool as the client knows it."""
+
+    function: Function
+    tool: FunctionTool | CustomTool | ToolSearch
+    namespace: str
+
+    def call_fields(self, arguments: str) -> Json:
+        """Those of an output item. Without arguments, the call has only begun."""
+        if isinstance(self.tool, ToolSearch):
+            return {
+                "type": "tool_search_call",
+                "execution": "client",
+                "arguments": json.loads(arguments or "{}"),
+            }
+        named = {"name": self.tool.name} | ({"namespace": self.namespace} if self.namespace else {})
+        if isinstance(self.tool, CustomTool):
+            return named | {
+                "type": "custom_tool_call",
+                "input": arguments and custom_tools.input_of(arguments),
+            }
+        return named | {"type": "function_call", "arguments": arguments}
+
+
+def offered(tools: Iterable[AnyTool], deferred: bool = False, namespace: str = "") -> Iterator[Offered]:
+    for tool in tools:
+        if isinstance(tool, Namespace):
+            for index, own in enumerate(offered(tool.tools, deferred, tool.name)):
+                about = f"\n\nAbout {tool.name}: {tool.description}" if tool.description and not index else ""
+                described = ((own.function.description or "") + about).lstrip() or None
+                yield own._replace(function=replace(own.function, description=described))
+        elif not isinstance(tool, LeftOut):
+            yield Offered(replace(_function(tool, namespace), deferred=deferred), tool, namespace)
+
+
+def _function(tool: FunctionTool | CustomTool | ToolSearch, namespace: str) -> Function:
+    if isinstance(tool, ToolSearch):
+        return Function(TOOL_SEARCH, tool.description, tool.parameters)
+    name = full_name(namespace, tool.name)
+    if isinstance(tool, FunctionTool):
+        return Function(name, tool.description, tool.parameters, tool.strict)
+    return custom_tools.as_function(name, tool.description, (tool.model_extra or {}).get("format"))
+
+
+class ChosenTool(Part):
+    inert = ("description", "parameters", "strict")
+
+    type: str
+    name: str = ""
+    namespace: str = ""
+
+    def names(self, functions: Sequence[Function]) -> list[str]:
+        """There are none for a hosted tool."""
+        if self.type == "namespace":
+            return [own.name for own in functions if own.name.startswith(f"{self.name}.")]
+        if self.type == TOOL_SEARCH:
+            return [own.name for own in functions if own.name == TOOL_SEARCH]
+        return [full_name(self.namespace, self.name)] if self.type in ("function", "custom") else []
+
+
+class AllowedFunctions(Part):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Tools[ChosenTool]
+
+
+ToolChoice = Literal["none", "auto", "required"] | AllowedFunctions | ChosenTool
+
+
+def apply_choice(query: Query, choice: ToolChoice) -> None:
+    if isinstance(choice, str):
+        query.tool_choice = choice
+    elif isinstance(choice, AllowedFunctions):
+        query.tool_choice = choice.mode
+        query.allowed_tools = [name for tool in choice.tools for name in tool.names(query.tools)]
+    elif names := choice.names(query.tools):
+        query.tool_choice, query.allowed_tools, query.parallel_calls = "required", names, False
+    else:
+        raise hosted_tool_demanded(choice.type)

@@ -1,0 +1,58 @@
+"""Replaces what a model cannot read with a note, so that one item does not end a conversation for good.
+
+Clients send their whole history with each request. If one picture in it were an error, so would every
+later turn be. Only a new question from a client with no tools is refused, as its user can ask another way.
+"""
+
+import json
+from typing import Any
+
+from foredraft.errors import InputError, has_modules
+from foredraft.server.http.failures import ApiError
+from foredraft.server.replies.query import UNREADABLE, Json, Query
+from foredraft.text.images import MAX_PIXELS, open_images
+
+
+def readable_messages(query: Query, takes_images: bool) -> list[Json]:
+    """Names what it replaces in `query.left_out`."""
+    messages = list(query.messages or [])
+    asks = not query.tools and messages[-1]["role"] not in ("assistant", "tool")
+    reader = _Reader(query, takes_images and has_modules("torch", "transformers", "PIL"))
+    for at in reversed(range(len(messages))):  # so that the newest images are those that fit
+        message, refuses = messages[at], asks and at == len(messages) - 1
+        if isinstance(content := message["content"], list):
+            message = message | {"content": [reader.part(part, refuses) for part in content]}
+        messages[at] = message if refuses else whole_characters(message)
+    return messages
+
+
+def whole_characters(value: Json) -> Any:
+    """JavaScript clients cut a long result by UTF-16 units, which can leave half of a character."""
+    text = json.dumps(value, ensure_ascii=False)
+    whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return value if whole == text else json.loads(whole)
+
+
+class _Reader:
+    def __init__(self, query: Query, sees: bool) -> None:
+        self._left_out, self._sees, self._pixels = query.left_out, sees, 0
+
+    def part(self, part: Json, refuses: bool) -> Json:
+        if part["type"] == "text":
+            return part
+        kind = part["given_type"] if part["type"] == UNREADABLE else "image"
+        if part["type"] == UNREADABLE and refuses:
+            raise ApiError(400, f"this server reads text and images, and no {kind!r}", "messages")
+        if part["type"] != UNREADABLE and (self._fits(part) or refuses):  # the engine says what is wrong
+            return part
+        self._left_out.append(f"messages[].content[].{kind}")
+        return {"type": "text", "text": f"[Something of the type {kind} was here. You cannot see it.]"}
+
+    def _fits(self, part: Json) -> bool:
+        try:
+            self._pixels += (
+                sum(image.width * image.height for image in open_images([part])) if self._sees else 0
+            )
+        except InputError:
+            return False
+        return self._sees and self._pixels <= MAX_PIXELS
