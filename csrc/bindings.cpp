@@ -152,7 +152,7 @@ void bind_gated_delta(nb::module_& module) {
 }
 
 using Places = nb::ndarray<const int32_t, nb::shape<-1, 7>, nb::c_contig, nb::device::cpu>;
-using RopePositions = std::vector<std::tuple<size_t, std::vector<int>>>;
+using RopePositions = std::vector<std::tuple<size_t, std::vector<float>>>;
 
 // From the arrays of a Batch. backends/batch.py names the columns of `places`.
 std::vector<Pass::Row> rows_of(const Places& places, const Dense<const int32_t, 1>& branches,

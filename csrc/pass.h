@@ -17,18 +17,18 @@ struct Buffer {
 
 struct Pass {
   struct Row {
-    int rope_position(size_t pair) const {
-      return pair < rope_positions.size() ? rope_positions[pair] : position;
+    float rope_position(size_t pair) const {
+      return pair < rope_positions.size() ? rope_positions[pair] : float(position);
     }
     int last_seen() const { return branch.empty() ? prefix - 1 : branch.back(); }
 
     int sequence;
-    int prefix;                            // it sees the slots below this,
-    std::vector<int> branch;               // and then these
-    int position;                          // for RoPE
-    int slot;                              // where its key and value go
-    int anchor;                            // the position at which its window ends
-    std::vector<int> rope_positions = {};  // for M-RoPE: those of the first pairs of dimensions
+    int prefix;                              // it sees the slots below this,
+    std::vector<int> branch;                 // and then these
+    int position;                            // for RoPE
+    int slot;                                // where its key and value go
+    int anchor;                              // the position at which its window ends
+    std::vector<float> rope_positions = {};  // of the first pairs of dimensions: M-RoPE, LongRoPE
   };
 
   // Rows outside any sequence, for a program without attention.

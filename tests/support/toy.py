@@ -34,6 +34,8 @@ class ToySequence:
 
 
 class ToyTarget:
+    short_context = 0
+
     def __init__(self, logits_after, vocab_size, capacity=10**9, scores_trees=True):
         self.logits_after, self.vocab_size, self.capacity = logits_after, vocab_size, capacity
         self.scores_trees, self.context_length = scores_trees, 2000

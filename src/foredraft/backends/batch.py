@@ -1,5 +1,6 @@
 """The description of one pass, in arrays of integers that every back end reads."""
 
+import math
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
@@ -42,7 +43,7 @@ class Batch:
         self.tokens: list[int] = []
         self.wanted: list[int] = []
         self.embedded: list[tuple[NDArray[np.int64], NDArray[np.float32]]] = []  # rows of images, with values
-        self.rope_positions: list[tuple[int, tuple[int, ...]]] = []  # rows with one for each RoPE pair
+        self.rope_positions: list[tuple[int, Sequence[float]]] = []  # rows with one for each RoPE pair
         self._places: list[int] = []
         self._branches: list[int] = []
         for number, rows in enumerate(parts):
@@ -96,6 +97,13 @@ class Batch:
             self.embedded.append((rows, images.embeddings()[first:end]))
             for row in rows:
                 self.tokens[row] = images.stand_in
+
+    def turn_short_texts(self, short_context: int, ratios: Sequence[float]) -> None:
+        """Applies LongRoPE's short factors, by scaling each pair's position."""
+        short = [(rows.text_length or math.inf) <= short_context for rows in self.parts]
+        rows = np.flatnonzero(np.array(short)[self.places[:, SEQUENCE]])
+        positions = np.outer(self.places[rows, POSITION], ratios)
+        self.rope_positions += zip(rows.tolist(), positions.tolist(), strict=True)
 
     @cached_property
     def slots(self) -> NDArray[np.int64]:

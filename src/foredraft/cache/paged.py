@@ -19,6 +19,7 @@ class Paged(PrefixIndex):
     """Adds rows to the sequences of its index."""
 
     scores_trees = True
+    short_context = 0
     recurrent: RecurrentStates | None = None  # for a model with gated-delta layers
 
     def persist(self, store: Store, identity: bytes) -> None:

@@ -75,7 +75,8 @@ class Core:
         for request, tokens in prefills.items():
             cached = sequences[request].length
             wanted = request.wanted_rows(cached, len(tokens))
-            batch.append(Rows.chain(sequences[request], tokens, wanted, request.images_after(cached)))
+            images, length = request.images_after(cached), len(request.tokens)
+            batch.append(Rows.chain(sequences[request], tokens, wanted, images, length))
         context = sum(rows.sequence.length for rows in batch)
         drafted = clock()
         scores = self._target.extend(batch)

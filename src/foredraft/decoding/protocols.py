@@ -65,13 +65,20 @@ class Rows(Generic[Handle]):
     certain: bool = False  # whether all of them will be kept
     images: Images | None = None  # in the sequence's first pass or, if they are embedded, in each
     hot: bool = False  # whether its drafts are judged by `acceptance="hot"`
+    text_length: int | None = None  # of its request so far, prefilled or not; see `Target.short_context`
 
     @classmethod
     def chain(
-        cls, sequence: Handle, tokens: Sequence[int], wanted: Sequence[int] = (), images: Images | None = None
+        cls,
+        sequence: Handle,
+        tokens: Sequence[int],
+        wanted: Sequence[int] = (),
+        images: Images | None = None,
+        text_length: int | None = None,
     ) -> "Rows[Handle]":
         """Rows for a prefill: each token follows the one before, and all will be kept."""
-        return cls(sequence, tokens, range(-1, len(tokens) - 1), wanted, certain=True, images=images)
+        parents = range(-1, len(tokens) - 1)
+        return cls(sequence, tokens, parents, wanted, certain=True, images=images, text_length=text_length)
 
 
 class Scores(Protocol):
@@ -128,6 +135,10 @@ class LanguageModel(Model[Handle], Protocol[Handle]):
 
 class Target(LanguageModel[Handle], Protocol[Handle]):
     """The model whose text a request gets."""
+
+    # LongRoPE gives every token of a text other angles once the text is longer than this. Otherwise it is 0.
+    # As in transformers, a request that grows past it is prefilled again.
+    short_context: int
 
     def captured(self, sequence: Handle, start: int, stop: int) -> Any:
         """The hidden states that its head reads, at these committed positions."""

@@ -18,6 +18,8 @@ from foredraft.decoding.sampler import Sampler
 from foredraft.decoding.stops import StopStrings
 from foredraft.errors import InputError
 
+_SHORT_TEXT = 1 << 61  # it changes a salt, but not its sign
+
 
 class Request:
     def __init__(
@@ -54,6 +56,8 @@ class Request:
         self.verdicts = np.random.default_rng([seed % 2**64, 1])  # rejection sampling's own stream
 
         self.sequence: Any = None  # the target's, while the request is running
+        self.sequence_salt = 0  # the `target_salt` that it was opened under
+        self._short_context = target.short_context
         self.outbox: deque[Chunk] = deque()
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
@@ -75,6 +79,17 @@ class Request:
     def private(self) -> bool:
         """Whether nothing of it may outlast it, in any cache or history. A negative salt says so."""
         return self.cache_salt < 0
+
+    @property
+    def target_salt(self) -> int:
+        """With LongRoPE, a short text and a long one have other keys for the same prefix."""
+        return self.cache_salt ^ _SHORT_TEXT if len(self.tokens) <= self._short_context else self.cache_salt
+
+    @property
+    def draft_room(self) -> int:
+        """How many drafts may follow its newest token. None may cross the end of LongRoPE's short context."""
+        short_room = self._short_context - len(self.tokens)
+        return min(self.tokens_left - 1, short_room) if short_room >= 0 else self.tokens_left - 1
 
     @property
     def output(self) -> list[int]:

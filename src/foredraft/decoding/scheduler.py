@@ -43,6 +43,8 @@ class Scheduler:
     def schedule(self) -> tuple[list[Request], dict[Request, Sequence[int]]]:
         """The requests that are ready for a round, and the tokens that others must prefill first."""
         self.sweep()
+        for request in [one for one in self.running if one.sequence_salt != one.target_salt]:
+            self.evict(request)
         # A snapshot, because readers may catch up meanwhile.
         ready = [request for request in self.running if not _unread(request)]
         if not ready or len(ready) < len(self.running):
@@ -114,7 +116,7 @@ class Scheduler:
         if request in self.running:
             cached = request.sequence.length
         elif (cached := self._matched.get(request)) is None:
-            cached = self._matched[request] = self._target.match(request.reusable, request.cache_salt).length
+            cached = self._matched[request] = self._target.match(request.reusable, request.target_salt).length
         # After an eviction, the newest token is left to be the next tree's root.
         return int(len(request.tokens) - bool(request.stats.output_tokens) - cached)
 
@@ -144,7 +146,7 @@ class Scheduler:
             self._stuck.add(request.group)
             return False
         self._matched.pop(request, None)
-        match = self._target.match(request.reusable, request.cache_salt)
+        match = self._target.match(request.reusable, request.target_salt)
         if self._gains_by_waiting(request, match.length) or not self.images.ready(request, match.length):
             return False
 
@@ -160,7 +162,8 @@ class Scheduler:
             return False
         for victim in needed:
             self.evict(victim)
-        self.running[request] = request.sequence = self._target.open(request.reusable, request.cache_salt)
+        request.sequence_salt = request.target_salt
+        self.running[request] = request.sequence = self._target.open(request.reusable, request.sequence_salt)
         self.waiting.remove(request)
         if not self._target.reserve(request.sequence, _slots(request)):  # the evictions changed its match
             self.evict(request)
@@ -172,7 +175,7 @@ class Scheduler:
         """Whether another is about to prefill much of the same text, as for the choices of one prompt."""
         for other, sequence in self.running.items():
             if (
-                other.cache_salt == request.cache_salt
+                other.target_salt == request.target_salt
                 and (left := self._to_prefill(other))
                 and not _unread(other)
             ):

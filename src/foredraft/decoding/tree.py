@@ -13,7 +13,7 @@ class Tree:
         self.max_width, self.max_rows = max_width, max_rows
         # Rejection sampling must verify whatever it draws.
         self.prunable = request.speculation.policy == "auto" and request.speculation.acceptance != "rejection"
-        limits = {"depth": max_depth, "max_rows": max_rows - 1, "length": request.tokens_left - 1}
+        limits = {"depth": max_depth, "max_rows": max_rows - 1, "length": request.draft_room}
         self._deepest = min(limits, key=limits.__getitem__)
         self.max_depth = limits[self._deepest]
         self.root = Node(tuple(request.tokens[-RECENT_TOKENS:]))
@@ -48,4 +48,5 @@ class Tree:
         parents = [-1, *(node.parent.row or 0 for node in self.rows if node.parent)]
         tokens, images = [node.token for node in self.rows], self.request.images_after(sequence.length)
         hot = self.request.speculation.acceptance == "hot" and len(tokens) > 1
-        return Rows(sequence, tokens, parents, range(len(tokens)), images=images, hot=hot)
+        wanted, length = range(len(tokens)), len(self.request.tokens)
+        return Rows(sequence, tokens, parents, wanted, images=images, hot=hot, text_length=length)

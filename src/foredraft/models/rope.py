@@ -17,6 +17,9 @@ class Rope:
     frequencies: tuple[float, ...]  # radians a position, for a head's first pairs of dimensions
     amplitude: float
     context_length: int
+    # With LongRoPE, a text of at most `short_context` tokens turns each pair faster, by these ratios.
+    short_context: int = 0
+    short_ratios: tuple[float, ...] = ()
 
 
 def read_rope(config: Settings, head_dim: int, context_length: int, usual_share: float | None = None) -> Rope:
@@ -44,12 +47,16 @@ def read_rope(config: Settings, head_dim: int, context_length: int, usual_share:
         raise InputError(f"{rope.source}: partial_rotary_factor must leave an even part of a head")
 
     frequencies: Floats = theta ** -(np.arange(0, rotated, 2) / rotated)
-    amplitude = 1.0
+    amplitude, short_ratios = 1.0, np.ones(0)
     if kind == "proportional":  # pairs span the whole head, and the slow ones stand still
         turning = np.arange(len(frequencies)) < share * head_dim // 2
         frequencies = frequencies * turning / rope.positive("factor", 1)
     elif kind == "longrope" and usual_share:
-        frequencies, amplitude = _longrope(rope, frequencies, trained_length, context_length)
+        short, long, amplitude = _longrope(rope, len(frequencies), trained_length, context_length)
+        if context_length > trained_length:
+            frequencies, short_ratios = frequencies / long, long / short
+        else:
+            frequencies = frequencies / short
     elif kind == "linear":
         frequencies = frequencies / rope.positive("factor")
     elif kind == "llama3":
@@ -66,7 +73,8 @@ def read_rope(config: Settings, head_dim: int, context_length: int, usual_share:
         rope.expect(key)
     if not np.isfinite(frequencies).all():
         raise InputError(f"{rope.source}: these settings give no usable frequencies")
-    return Rope(tuple(frequencies.tolist()), amplitude, context_length)
+    short_context, ratios = trained_length if short_ratios.size else 0, tuple(short_ratios.tolist())
+    return Rope(tuple(frequencies.tolist()), amplitude, context_length, short_context, ratios)
 
 
 def _blend(frequencies: Floats, factor: float, kept: Floats) -> Floats:
@@ -81,16 +89,18 @@ def _llama3(rope: Settings, frequencies: Floats, trained_length: int) -> Floats:
     return _blend(frequencies, rope.positive("factor"), (rotations - low) / max(high - low, 1e-9))
 
 
-def _longrope(rope: Settings, frequencies: Floats, trained_length: int, length: int) -> tuple[Floats, float]:
-    """The context's length chooses the factors. If the text's did, cached keys would go stale."""
+def _longrope(rope: Settings, pairs: int, trained_length: int, length: int) -> tuple[Floats, Floats, float]:
+    """The factors for short texts and for long ones, and the amplitude."""
     short, long = rope.get("short_factor"), rope.get("long_factor")
-    factors = long if length > trained_length else short
-    usable = isinstance(factors, list) and all(type(x) in (int, float) and 0 < x < 1e38 for x in factors)
-    if not usable or len(factors) != len(frequencies):
-        raise InputError(f"{rope.source}: short_factor and long_factor must list {len(frequencies)} numbers")
+    for factors in (short, long):
+        usable = isinstance(factors, list) and all(
+            type(x) in (int, float) and 1e-9 < x < 1e9 for x in factors
+        )
+        if not usable or len(factors) != pairs:
+            raise InputError(f"{rope.source}: short_factor and long_factor must list {pairs} numbers")
     stretch = max(rope.positive("factor", length / trained_length), 1)
     amplitude = math.sqrt(1 + math.log(stretch) / math.log(max(trained_length, 2)))
-    return frequencies / np.array(factors), rope.positive("attention_factor", amplitude)
+    return np.array(short), np.array(long), rope.positive("attention_factor", amplitude)
 
 
 def _yarn(rope: Settings, frequencies: Floats, theta: float, trained_length: int) -> tuple[Floats, float]:

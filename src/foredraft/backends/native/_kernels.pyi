@@ -124,7 +124,7 @@ class Program:
         page_tables: Sequence[Sequence[int]],
         places: NDArray[np.int32],
         branches: NDArray[np.int32],
-        rope_positions: Sequence[tuple[int, Sequence[int]]],
+        rope_positions: Sequence[tuple[int, Sequence[float]]],
         only_to_cache: bool,
         /,
     ) -> None: ...

@@ -34,6 +34,8 @@ class TargetRunner(Runner):
         self._model = model = config.build(self.ops, weights)
         self.config, self.tables, self._captures = config, model.tables, captures
         self.vocab_size, self.context_length = config.vocab_size, min(config.context_length, cache_tokens)
+        self._rope = config.attention[0].rope
+        self.short_context = self._rope.short_context
         weights.refuse_unused(harmless_suffixes=("rotary_emb.inv_freq",))
         self._output = self._compile_output(model.tables.output)
         cache = self.cache
@@ -64,6 +66,8 @@ class TargetRunner(Runner):
         """The last layer's output for the wanted rows."""
         # What follows the last store matters only to logits and captures. In Gemma 4 E2B that is most layers.
         batch.only_to_cache = not batch.wanted and not self._captures
+        if self.short_context:
+            batch.turn_short_texts(self.short_context, self._rope.short_ratios)
         hidden, *captured = self._body(batch.tokens, batch=batch)
         if captured:
             self.cache.store_states(batch, captured)
