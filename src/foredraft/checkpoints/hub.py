@@ -24,9 +24,10 @@ DESCRIPTION_FILES = (
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja",
     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
 )  # fmt: skip
-# owner/repo@revision:tag, or with the last two in the other order. A name ending in .gguf is a path.
+# owner/repo@revision:tag, or with the last two in the other order. A name that ends in .gguf, or that
+# starts with a drive, as C:\models does, is a path.
 _HUB_ID = re.compile(
-    r"(?![^:@]*\.gguf$)(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?(?::([^@]+))?(?:@(\w[\w./-]*))?"
+    r"(?![^:@]*\.gguf$|\w:[\\/])(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?(?::([^@]+))?(?:@(\w[\w./-]*))?"
 )
 
 

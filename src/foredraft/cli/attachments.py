@@ -1,6 +1,7 @@
 """Files and pictures that go with a question."""
 
 import base64
+import os
 import re
 import sys
 import threading
@@ -68,7 +69,7 @@ def piped_text() -> str:
     if not sys.stdin or sys.stdin.isatty():
         return ""
     # A caller may have left it open by accident, and should learn why nothing happens.
-    hint = "Reading standard input to its end. If nothing is piped in, add `< /dev/null`."
+    hint = f"Reading standard input to its end. If nothing is piped in, add `< {os.devnull}`."
     (timer := threading.Timer(_PATIENCE_SECONDS, notes.print, [hint])).start()
     try:
         return decode_text(_read_bytes(Path("-")), "standard input")

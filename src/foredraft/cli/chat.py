@@ -1,3 +1,4 @@
+import os
 import re
 import shlex
 from collections.abc import Callable
@@ -200,7 +201,8 @@ def _path(command: str, argument: str) -> Path:
     if not argument or argument == "-" or not argument.isprintable():
         raise InputError(f"{command} takes one file's path")
     try:
-        words = shlex.split(argument)
+        # On Windows a backslash escapes nothing.
+        words = [argument.strip('"')] if os.name == "nt" else shlex.split(argument)
     except ValueError:  # a lone apostrophe
         words = []
     return Path(expanduser(words[0] if len(words) == 1 and not Path(argument).exists() else argument))

@@ -12,7 +12,7 @@ import typer
 from foredraft.cli.flags import FileFlags, ModelFlags
 from foredraft.cli.terminal import inert, notes, progress_bar
 from foredraft.errors import InputError
-from foredraft.files import save
+from foredraft.files import STANDARD_INPUT, save
 from foredraft.jobs.answer_file import AnswerFile, answer_key, answer_line, is_answer_file
 from foredraft.jobs.answering import OPTIONS, SAMPLING_OPTIONS, Defaults, Entry, answer_all
 from foredraft.jobs.prompt_file import BadRecord, PromptRecord, read_entries
@@ -22,7 +22,7 @@ from foredraft.jobs.table_file import TABLE_SUFFIXES, column_key, table_bytes, u
 
 def generate_file(model: ModelFlags, defaults: Defaults, flags: FileFlags) -> None:
     assert flags.source
-    source = Path("/dev/stdin") if str(flags.source) == "-" else flags.source
+    source = STANDARD_INPUT if str(flags.source) == "-" else flags.source
     output = None if str(flags.output) == "-" else flags.output
     template = None if flags.template is None else PromptTemplate(flags.template)
     entries = read_entries(source, template, flags.encoding)
