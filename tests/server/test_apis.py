@@ -91,7 +91,9 @@ def test_one_seeded_conversation_is_the_same_through_every_api(sampled, stream):
         sampled, stream, instructions="Be brief.", input=turns, max_output_tokens=24, extra_body=options
     )
     said = message(sampled, stream, system="Be brief.", messages=turns, max_tokens=24, extra_body=options)
-    chatted = ollama_chat(sampled, stream, whole, options=options | {"num_predict": 24})
+    chatted = ollama_chat(
+        sampled, stream, whole, options=options | {"num_predict": 24, "top_k": 0, "top_p": 1}
+    )
     completed = sampled.chat(whole, max_tokens=24, **options).choices[0].message
     assert {responded.output_text, said.content[0].text, chatted.message.content, completed.content} == {
         expected.text

@@ -2,6 +2,11 @@
 
 import hashlib
 import json
+from contextlib import contextmanager
+
+import pytest
+
+from support import make_checkpoint
 
 
 def put_in_ollama(store, name, **layers):
@@ -19,3 +24,25 @@ def put_in_ollama(store, name, **layers):
     path = store / "manifests" / (name if "/" in name else f"registry.ollama.ai/library/{name}/latest")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"schemaVersion": 2, "layers": listed}), encoding="utf-8")
+
+
+def tiny_gguf(folder, keys=None, **settings):
+    """A random model that llama.cpp and Ollama run too. They want at least one merge."""
+    from support.ggufs import tokenizer_keys, write_gguf
+
+    model = make_checkpoint(folder, vocab_size=260, **settings)
+    own = tokenizer_keys(folder) | {"tokenizer.ggml.merges": ["z q"]}
+    own["tokenizer.ggml.tokens"].append("zq")
+    own["tokenizer.ggml.token_type"].append(1)
+    return write_gguf(folder / "tiny.gguf", model, folder, keys=own | (keys or {}))
+
+
+@contextmanager
+def own_stores(folder):
+    """An empty hub cache and Ollama store, for this process and its children, and no network."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}.items():
+            patch.setenv(name, value)
+            patch.setattr(f"huggingface_hub.constants.{name}", value)
+        patch.setenv("OLLAMA_MODELS", str(folder / "ollama"))
+        yield folder / "ollama"

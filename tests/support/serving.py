@@ -16,7 +16,10 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from foredraft.server.http.listener import bind, http_server, url_of
-from foredraft.server.settings import ServerSettings
+from foredraft.server.models.loaded_model import Reservation
+from foredraft.server.models.loader import Loader
+from foredraft.server.models.server import Server as ModelServer
+from foredraft.server.settings import NamedModel, ServerSettings
 
 KEY = "open sesame"
 
@@ -36,7 +39,7 @@ class Server:
         self.client = openai.OpenAI(
             base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=120, _strict_response_validation=True
         )
-        self.model = self.client.models.list().data[0].id
+        self.model = next((card.id for card in self.client.models.list().data), None)
 
     def chat(self, messages, **options):
         return self.client.chat.completions.create(model=self.model, messages=messages, **options)
@@ -67,8 +70,14 @@ class Server:
 @contextmanager
 def as_a_command(*flags, seconds=120):
     command = [sys.executable, "-m", "foredraft", "serve", "--port", "0", *map(str, flags)]
-    with tempfile.NamedTemporaryFile("r") as log, open(log.name, "a") as writer:
-        process = subprocess.Popen(command, stderr=writer, env=os.environ | {"FOREDRAFT_API_KEY": KEY})
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open(f"{folder}/log", "ab") as writer,
+        open(writer.name, encoding="utf-8") as log,
+    ):
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stderr=writer, env=os.environ | {"FOREDRAFT_API_KEY": KEY}
+        )
 
         def started():
             log.seek(0)
@@ -87,15 +96,28 @@ def as_a_command(*flags, seconds=120):
                 print(log.read())
 
 
+class GivenEngine(Loader):
+    def __init__(self, settings, engine):
+        super().__init__(settings)
+        self._engine = lambda *_, **__: (engine, Reservation(1 << 20, "cpu", 1 << 30))
+
+
 @contextmanager
-def in_a_thread(engine, api_key=(KEY,), **settings):
+def in_a_thread(engine, api_key=(KEY,), name=None, **settings):
+    """With an `engine` of None, the server loads its models as the settings say."""
+    named = {"models": [NamedModel(engine.setup.model, None, name)]} if engine else {}
+    settings = ServerSettings(api_keys=api_key or (), **named, **settings)
+    loader = GivenEngine(settings, engine) if engine else None
+    models = ModelServer(settings, lambda stage: None, loader)
     bound = bind("127.0.0.1", 0)
-    server = http_server(engine, ServerSettings(api_keys=api_key or (), **settings))
+    server = http_server(models)
     thread = threading.Thread(target=server.run, args=([bound],), daemon=True)
     thread.start()
     try:
         wait_for(lambda: server.started)
-        yield Server(url_of(bound))
+        running = Server(url_of(bound))
+        running.pool = models.pool
+        yield running
     finally:
         server.should_exit = True
         thread.join(30)

@@ -11,7 +11,7 @@ from foredraft.checkpoints.hub import Source
 from foredraft.checkpoints.mtp_layout import find_mtp
 from foredraft.checkpoints.scheme import take_scheme
 from foredraft.checkpoints.tensor import DecodedTensor
-from foredraft.checkpoints.weights import Weights, list_tensors
+from foredraft.checkpoints.weights import Weights, has_safetensors, list_tensors
 from foredraft.errors import InputError
 from foredraft.files import read_settings
 from foredraft.models.registry import GGUF_LAYOUTS, family_of
@@ -19,6 +19,8 @@ from foredraft.text.chat_template import find_template
 from foredraft.text.tokenizer import Tokenizer
 
 DraftKind = Literal["model", "eagle3", "mtp", "assistant", "dflash"]
+
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def head_kind(config: Mapping[str, Any]) -> DraftKind | None:
@@ -59,6 +61,20 @@ class Description:
     def is_converted(self) -> bool:
         """Whether it is GGUF or quantized, so that transformers can have only its decoded tensors."""
         return bool(self.source.gguf or self.quantization)
+
+    @property
+    def generates_text(self) -> bool:
+        """False for a draft head, and for the encoders and others that share the hub's cache."""
+        named = any(name in str(self.config.get("architectures")) for name in _GENERATORS)
+        decodes = self.family is not None or (named and not self.config.get("is_encoder_decoder"))
+        return decodes and not head_kind(self.config)
+
+    @property
+    def weight_type(self) -> str:
+        """The quantization's name, or else the type that most matrices have. It is empty for a pickle."""
+        tensors = list_tensors(self.source) if has_safetensors(self.source) else []
+        types = [tensor.dtype for tensor in tensors if len(tensor.shape) > 1]
+        return self.quantization.name if self.quantization else max(set(types), key=types.count, default="")
 
     @property
     def has_chat_template(self) -> bool:

@@ -1,20 +1,62 @@
 import ipaddress
+import math
 import os
 import re
 import warnings
-from typing import Annotated
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
-from foredraft.cli.flags import DecodingFlags, ModelFlags, SpeculationFlags
-from foredraft.cli.terminal import notes
+from foredraft.cli.flags import DEFAULT_MODEL, ChatFlags, DecodingFlags, ModelFlags, SpeculationFlags
+from foredraft.cli.terminal import inert, notes
 from foredraft.decoding.options import Sampling
 from foredraft.errors import InputError, require_extra
-from foredraft.server.settings import ServerSettings
+from foredraft.server.settings import NamedModel, ServerSettings
+
+
+@dataclass
+class ServedModelFlags(ModelFlags):
+    model: Annotated[  # type: ignore[assignment]
+        list[str] | None,
+        typer.Option(help="Hub id, folder, GGUF file or Ollama name. May be repeated. Default: SmolLM2."),
+    ] = None
+    draft: Annotated[  # type: ignore[assignment]
+        list[str] | None,
+        typer.Option(
+            help="A head, a smaller model, mtp, auto or none: one for all, or one for each --model."
+        ),
+    ] = None
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="Default: as --model. One for the last --model, or one for each.")
+    ] = None
+    on_demand: Annotated[
+        bool, typer.Option("--on-demand", help="Also serve all that `foredraft models` lists.")
+    ] = False
+
+    def named(self) -> list[NamedModel]:
+        models = self.model or ([] if self.on_demand else [DEFAULT_MODEL])
+        drafts = self.draft or ["auto"] * len(models)
+        names: list[str | None] = [*(self.served_model_name or [None] * len(models))]
+        if not {len(drafts), len(names)} <= {len(models), min(len(models), 1)}:
+            raise InputError("give --draft and --served-model-name with --model: once, or once for each")
+        drafts = drafts * len(models) if len(drafts) == 1 else drafts
+        names = [None] * (len(models) - len(names)) + names
+        named = list(map(NamedModel, models, drafts, names))
+        if len({own.name or own.model for own in named}) < len(named):
+            raise InputError("two models have the same name; give each its own --served-model-name")
+        return named
+
+    def loading(self) -> dict[str, Any]:
+        """The arguments of `Engine.load` that all the models share."""
+        shared = {field.name for field in fields(ModelFlags)} - {"model", "draft"}
+        return {name: value for name, value in vars(self).items() if name in shared}
 
 
 def serve(
-    model: ModelFlags,
+    models: ServedModelFlags,
     decoding: DecodingFlags,
     speculation: SpeculationFlags,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
@@ -36,7 +78,22 @@ def serve(
     strict: Annotated[
         bool, typer.Option("--strict", help="Refuse unknown fields, instead of ignoring them.")
     ] = False,
-    served_model_name: Annotated[str | None, typer.Option(help="Default: as --model.")] = None,
+    keep_alive: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", help="How long an idle --on-demand model stays; -1 is for ever."),
+    ] = ServerSettings.keep_alive,
+    memory_gb: Annotated[
+        float | None,
+        typer.Option(min=0.001, max=1e6, help="For all models. Default: 80% of memory, for several."),
+    ] = None,
+    fallback: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The server that gets the routes and models this one lacks."),
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="The system message of requests that have none.")] = None,
+    chat_template_kwargs: Annotated[
+        str, typer.Option(help='Defaults for the chat template, such as {"enable_thinking": false}.')
+    ] = "{}",
     max_queue: Annotated[
         int, typer.Option(min=1, help="Choices running or waiting, past which the answer is 429.")
     ] = ServerSettings.max_queue,
@@ -46,8 +103,9 @@ def serve(
     ] = None,
 ) -> None:
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page. Sampling flags set the defaults."""
-    require_extra("serve", "serving", "fastapi", "uvicorn", "llguidance", "prometheus_client")
+    require_extra("serve", "serving", "fastapi", "uvicorn", "llguidance", "prometheus_client", "httpx2")
     from foredraft.server.http import listener
+    from foredraft.server.models.server import Server
 
     keys = api_key or os.environ.get("FOREDRAFT_API_KEY", "").splitlines()
     if not all(key and key == key.strip() and key.isprintable() for key in keys):
@@ -55,17 +113,28 @@ def serve(
     given = decoding.given()
     Sampling(**given)  # a bad flag fails before the model loads
     settings = ServerSettings(
-        served_model_name,
-        keys,
-        max_queue,
-        given,
-        vars(speculation.speculation()),
+        models.named(),
+        models.loading(),
+        on_demand=models.on_demand,
+        keep_alive=keep_alive if keep_alive >= 0 else math.inf,
+        memory=None if memory_gb is None else int(memory_gb * 1e9),
+        fallback=fallback and _fallback(fallback),
+        api_keys=keys,
+        max_queue=max_queue,
+        sampling=given,
+        speculation=vars(speculation.speculation()),
+        system=system,
+        template_arguments=ChatFlags(chat_template_kwargs=chat_template_kwargs).template_arguments(),
         allowed_origins=[_origin(url) for url in allow_origin or ()],
         allowed_hosts=[host, *map(_host, allow_host or ())],
         strict=strict,
     )
     bound = listener.bind(host, port)
     (address, port), url = bound.getsockname()[:2], listener.url_of(bound)
+    if settings.fallback and _leads_to(settings.fallback, address, port):
+        raise InputError(
+            f"--fallback is this server itself, at {url}; start the other server on another port"
+        )
     if not keys and not ipaddress.ip_address(address).is_loopback:
         warnings.warn("whoever can reach this machine can use the server; set --api-key", stacklevel=1)
 
@@ -77,9 +146,30 @@ def serve(
         from foredraft.server.replicas.deployment import serve_replicas
 
         bound.close()
-        serve_replicas(model.arguments(), settings, (address, port), replicas or 1, ray_address, ready)
+        serve_replicas(settings, (address, port), replicas or 1, ray_address, ready)
     else:
-        listener.serve(model.load(), settings, bound, ready)
+        listener.serve(Server(settings, lambda stage: notes.print(f"{inert(stage)} ...")), bound, ready)
+
+
+def _fallback(url: str) -> str:
+    """With its scheme, and without the /v1 that OpenAI's clients are given, as requests bring their own."""
+    url = (url if "://" in url else f"http://{url}").removesuffix("/").removesuffix("/v1")
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        plain = parts.hostname and parts.port != 0 and not re.search(r"[?#\s]", url) and url.isprintable()
+        if parts.scheme in ("http", "https") and plain:
+            return url
+    raise InputError("--fallback takes a server's URL, such as http://127.0.0.1:11435")
+
+
+def _leads_to(url: str, address: str, port: int) -> bool:
+    """Whether it plainly does. Any other loop is found by its Via header, when a request comes round."""
+    parts = urlsplit(url)
+    everywhere = ipaddress.ip_address(address).is_unspecified
+    names = (
+        {address, "localhost", "127.0.0.1", "0.0.0.0"} if everywhere or address == "127.0.0.1" else {address}
+    )
+    return parts.port == port and parts.hostname in names
 
 
 def _origin(url: str) -> str:

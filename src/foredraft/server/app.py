@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import cache
@@ -14,20 +13,15 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from foredraft import __version__
-from foredraft.engine import Engine
-from foredraft.server.apis import BODIES, error_response, models, ollama, responses, tokens
-from foredraft.server.apis.fields import Body, ignored_fields
-from foredraft.server.apis.writer import Writer
-from foredraft.server.http.body import parse_body, receive_body
+from foredraft.server.apis import BODIES, error_response, models, ollama_models, responses, tokens
+from foredraft.server.apis.fields import Body
+from foredraft.server.dispatch import ModelCall, PassedOn
+from foredraft.server.http.body import receive_body
 from foredraft.server.http.encoding import JsonResponse
-from foredraft.server.http.failures import ApiError
+from foredraft.server.http.failures import ApiError, NotServedError
 from foredraft.server.http.guard import IGNORED_HEADER, Guard
-from foredraft.server.http.request_log import RequestLog
 from foredraft.server.models.server import Server
 from foredraft.server.replies.query import Json
-from foredraft.server.replies.response_store import Client
-from foredraft.server.replies.response_stream import ResponseStream
-from foredraft.server.settings import ServerSettings
 
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -42,13 +36,13 @@ _PAGE_HEADERS = {
 _SCHEMAS = "#/components/schemas/"
 
 
-def create_app(engine: Engine, settings: ServerSettings) -> FastAPI:
-    server = Server(engine, settings)
+def create_app(server: Server) -> FastAPI:
+    settings = server.settings
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        await asyncio.to_thread(server.driver.stop)
+        await server.stop()
 
     # FastAPI's own documentation pages would load scripts from elsewhere.
     app = FastAPI(docs_url=None, redoc_url=None, lifespan=lifespan, default_response_class=JsonResponse)
@@ -68,12 +62,12 @@ def create_app(engine: Engine, settings: ServerSettings) -> FastAPI:
         content = {"application/json": {"schema": {"$ref": _SCHEMAS + body.__name__}}}
         described = {"requestBody": {"required": True, "content": content}}
         app.post(path, name=body.__name__, openapi_extra=described)(_endpoint(server, body))
-    for api in (models, responses, ollama, tokens):
+    for api in (models, responses, ollama_models, tokens):
         api.add_routes(app, server)
 
     @app.get("/health")
     async def health() -> Json:
-        server.check_engine()
+        server.check_engines()
         return {"status": "ok"}
 
     @app.get("/metrics")
@@ -82,8 +76,14 @@ def create_app(engine: Engine, settings: ServerSettings) -> FastAPI:
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException) and error.status_code == 404:
-            routes = ", ".join(f"{min(r.methods)} {r.path}" for r in app.routes if hasattr(r, "methods"))  # type: ignore[attr-defined]
-            error = ApiError(404, f"there is no such route; this server has {routes}", code="unknown_route")
+            routes = ", ".join(
+                f"{min(r.methods)} {r.path}" for r in app.routes if getattr(r, "include_in_schema", False)
+            )  # type: ignore[attr-defined]
+            error = NotServedError(
+                404, f"there is no such route; this server has {routes}", None, "unknown_route"
+            )
+        if isinstance(error, NotServedError) and server.fallback:
+            return PassedOn(server)
         return error_response(request.scope["path"], ApiError.of(error))
 
     for kind in (ApiError, HTTPException):
@@ -92,27 +92,11 @@ def create_app(engine: Engine, settings: ServerSettings) -> FastAPI:
     return app
 
 
-def _endpoint(server: Server, model: type[Body]) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(server: Server, kind: type[Body]) -> Callable[[Request], Awaitable[Response]]:
     """FastAPI would parse the body on the event loop."""
 
     async def endpoint(request: Request) -> Response:
-        request_log, data = RequestLog.of(request.scope), await receive_body(request.headers, request.receive)
-
-        def read() -> Response:
-            body = parse_body(data, model)
-            server.check_model(body.model)
-            request_log.ignored = ignored_fields(body, server.settings.strict)
-            answer = body.answer(server.model, Client(request_log.client, server.store))
-            return (
-                ResponseStream(server, answer, request_log, len(data))
-                if isinstance(answer, Writer)
-                else JsonResponse(answer)
-            )
-
-        try:
-            return await server.off_the_loop(read, len(data))
-        except Exception as error:
-            raise server.failure(error) from None
+        return ModelCall(server, kind, await receive_body(request.headers, request.receive))
 
     return endpoint
 

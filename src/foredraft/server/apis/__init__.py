@@ -1,6 +1,15 @@
 """A file for each wire format. Each turns its body into a `Query`, and the reply into its own events."""
 
-from foredraft.server.apis import chat, completions, messages, ollama, openai, responses, tokens
+from foredraft.server.apis import (
+    chat,
+    completions,
+    messages,
+    ollama,
+    ollama_models,
+    openai,
+    responses,
+    tokens,
+)
 from foredraft.server.apis.fields import Body
 from foredraft.server.http.encoding import JsonResponse
 from foredraft.server.http.failures import ApiError
@@ -13,7 +22,7 @@ BODIES: dict[str, type[Body]] = {
     "/v1/messages/count_tokens": messages.CountTokensBody,
     "/api/chat": ollama.OllamaChatBody,
     "/api/generate": ollama.OllamaGenerateBody,
-    "/api/show": ollama.OllamaShowBody,
+    "/api/show": ollama_models.OllamaShowBody,
     "/tokenize": tokens.TokenizeBody,
     "/detokenize": tokens.DetokenizeBody,
 }

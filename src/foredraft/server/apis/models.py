@@ -1,35 +1,44 @@
-"""The list of models, which has one entry, in a shape that OpenAI's and Anthropic's clients both read."""
+"""The list of models, in a shape that OpenAI's and Anthropic's clients both read."""
 
 from datetime import UTC, datetime
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 
+from foredraft.server.http.request_log import RequestLog
+from foredraft.server.models.listing import Listing
 from foredraft.server.models.server import Server
 from foredraft.server.replies.query import Json
 
 
-def add_routes(app: FastAPI, server: Server) -> None:
-    engine, name = server.model.engine, server.model.name
-    since = datetime.fromtimestamp(server.created, UTC).isoformat()
-    card = {
-        "id": name,
-        "object": "model",
-        "created": server.created,
+def _card(server: Server, listing: Listing) -> Json:
+    """What only loading a model can tell is null until then."""
+    model = server.pool.loaded().get(listing)
+    return _named(listing.name, int(listing.modified)) | {
         "owned_by": "foredraft",
-        "type": "model",
-        "display_name": name,
-        "created_at": since,
-        "lifecycle": "active",
-        "max_model_len": engine.target.context_length,
-        "draft": engine.setup.draft,
-        "images": engine.takes_images,
+        "default": listing == server.catalog.default,
+        "loaded": model is not None,
+        "max_model_len": model and model.request_builder.context,
+        "draft": model and model.engine.setup.draft,
+        "images": model.engine.takes_images if model else False,
     }
 
+
+def _named(name: str, created: int) -> Json:
+    since = datetime.fromtimestamp(created, UTC).isoformat()
+    anthropics = {"type": "model", "display_name": name, "created_at": since, "lifecycle": "active"}
+    return {"id": name, "object": "model", "created": created, **anthropics}
+
+
+def add_routes(app: FastAPI, server: Server) -> None:
     @app.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [card], "has_more": False, "first_id": name, "last_id": name}
+    async def models(request: Request) -> Json:
+        listings = await server.off_the_loop(server.catalog.listings)
+        cards = {own.name: _card(server, own) for own in listings}
+        for card in await server.fallback.listed(request.scope, "data") if server.fallback else ():
+            cards.setdefault(name := str(card.get("id")), _named(name, 0) | card)
+        ends = {"first_id": next(iter(cards), None), "last_id": next(reversed(cards), None)}
+        return {"object": "list", "data": list(cards.values()), "has_more": False, **ends}
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
-        server.check_model(name)
-        return card
+    def model(name: str, request: Request) -> Json:
+        return _card(server, server.find(name, RequestLog.of(request.scope).client))

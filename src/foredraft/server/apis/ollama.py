@@ -1,21 +1,17 @@
-"""Ollama's API."""
+"""Ollama's routes for text."""
 
-import hashlib
 import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal
 
-from fastapi import FastAPI
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
-from foredraft import __version__
+from foredraft.defaults import OLLAMA_LOADING
 from foredraft.server.apis import history
-from foredraft.server.apis.chat import Tool, ToolCall
+from foredraft.server.apis.chat import AnyTool, ToolCall, functions_of
 from foredraft.server.apis.fields import (
     Alternatives,
-    Body,
     Messages,
     Part,
     QueryBody,
@@ -27,19 +23,17 @@ from foredraft.server.apis.fields import (
     Tools,
     Unsupported,
 )
+from foredraft.server.apis.ollama_models import OllamaModelBody, timestamp
 from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.encoding import json_pieces
 from foredraft.server.http.failures import ApiError
+from foredraft.server.models.listing import Listing
 from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.models.server import Server
 from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken, text_of
-from foredraft.server.replies.query import Constraint, Json, Query
+from foredraft.server.replies.query import Constraint, ContextWindow, Json, Query
 from foredraft.server.replies.response_store import Client
-from foredraft.text.infill import infill_layout
 from foredraft.text.reply_parser import Piece
-
-_API_VERSION = "0.13.0"  # editors refuse an Ollama that seems too old for tools
-_NEVER = "9999-01-01T00:00:00Z"
 
 
 def error_body(error: ApiError) -> Json:
@@ -47,21 +41,12 @@ def error_body(error: ApiError) -> Json:
 
 
 class OllamaOptions(SamplingFields):
-    # The model is loaded once, by the server's flags.
-    inert = (
-        "num_batch",
-        "num_gpu",
-        "main_gpu",
-        "num_thread",
-        "use_mmap",
-        "use_mlock",
-        "numa",
-        "low_vram",
-        "f16_kv",
-    )
-    hints = ("num_ctx", "num_keep", "mirostat_tau", "mirostat_eta")
+    inert = OLLAMA_LOADING
+    hints = ("num_keep", "mirostat", "mirostat_tau", "mirostat_eta", "tfs_z", "penalize_newline")
+    unsupported: ClassVar[Unsupported] = {"typical_p": SamplingFields.unsupported["typical_p"]}
 
     num_predict: TokenLimit = None
+    num_ctx: Annotated[int, Field(ge=-1)] = 0
     stop: Stop | Stops | None = None
 
 
@@ -81,40 +66,54 @@ class OllamaMessage(Part):
         return history.message(self.role, parts, calls, self.thinking, name=self.tool_name, **others)
 
 
-class OllamaBody(QueryBody):
-    inert = ("keep_alive",)
-
+class OllamaBody(QueryBody, OllamaModelBody):
     stream: bool = True
     format: Literal["", "json"] | Json = ""
     options: OllamaOptions = OllamaOptions()
     think: bool | str | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = None
+    truncate: bool = True
+    shift: bool = True
 
     def ollama_query(self, **fields: Any) -> Query:
-        sampling = self.options.sampling(self.options.num_predict or None, self.options.stop)
+        options = self.options
+        sampling = options.sampling(-1 if options.num_predict == 0 else options.num_predict, options.stop)
         sampling["logprobs"] = (self.top_logprobs or 0) if self.logprobs else None
         schema = {"type": "object"} if self.format == "json" else self.format
         constraint = Constraint("json_schema", schema, strict=False) if schema else None
-        return self.query(self.think, sampling=sampling, constraint=constraint, **fields)
+        window = ContextWindow(max(options.num_ctx, 0), self.truncate, self.shift)
+        return self.query(self.think, sampling=sampling, constraint=constraint, ollama=window, **fields)
 
-    def loaded(self, model: LoadedModel, **fields: Any) -> Json:
-        """Clients send an empty request to have the model loaded."""
-        return _head(self.model or model.name) | fields | {"done": True, "done_reason": "load"}
+    def empty_reply(self) -> Json | None:
+        """For a request with nothing to answer, which clients send to have a model loaded or unloaded."""
+        raise NotImplementedError
+
+    def answer_without_loading(self, server: Server, listing: Listing) -> Json | None:
+        if self.keep_alive != 0 or not self.empty_reply():
+            return None
+        server.pool.unload(listing)
+        return self.done(listing.name, "unload")
+
+    def done(self, name: str, reason: str) -> Json:
+        return _head(self.model or name) | (self.empty_reply() or {}) | {"done": True, "done_reason": reason}
 
 
 class OllamaChatBody(OllamaBody):
-    messages: Messages[OllamaMessage] = []
-    tools: Tools[Tool] = []
+    messages: Several[OllamaMessage] = []  # the old ones go, however many there are
+    tools: Tools[AnyTool] = []
+
+    def empty_reply(self) -> Json | None:
+        return None if self.messages else {"message": {"role": "assistant", "content": ""}}
 
     def answer(self, model: LoadedModel, client: Client) -> "OllamaWriter | Json":
-        if not self.messages:
-            return self.loaded(model, message={"role": "assistant", "content": ""})
+        if self.empty_reply():
+            return self.done(model.name, "load")
         last = self.messages[-1]
         query = self.ollama_query(
             continues=last.role == "assistant" and bool(last.content) and not last.tool_calls,
             messages=history.link_results([message.for_template() for message in self.messages]),
-            tools=[tool.function.neutral() for tool in self.tools],
+            tools=functions_of(self.tools),
         )
         return OllamaWriter(model, query, self.model)
 
@@ -131,19 +130,18 @@ class OllamaGenerateBody(OllamaBody):
     raw: bool = False
     context: Several[int] = []
 
+    def empty_reply(self) -> Json | None:
+        return None if self.prompt or self.suffix or self.images else {"response": ""}
+
     def answer(self, model: LoadedModel, client: Client) -> "OllamaWriter | Json":
-        if not (self.prompt or self.suffix or self.images):
-            return self.loaded(model, response="")
-        if self.raw or self.suffix or not model.engine.tokenizer.has_chat_template:
+        if self.empty_reply():
+            return self.done(model.name, "load")
+        if self.raw or self.suffix or not model.engine.tokenizer.is_for_chat:
             if self.system or self.images or (self.context and (self.raw or self.suffix)):
                 raise ApiError(
                     400, "system, images and context need a chat template, without raw or a suffix"
                 )
-            prompt: Any = self.prompt
-            if self.context:
-                model.request_builder.check_length(len(prompt), "prompt")
-                prompt = [*self.context, *model.engine.tokenizer.encode(prompt)]
-            query = self.ollama_query(prompts=[prompt], suffix=self.suffix)
+            query = self.ollama_query(prompts=[self.prompt], suffix=self.suffix, earlier_tokens=self.context)
         else:
             messages = [history.message("system", self.system)] if self.system else []
             messages.append(
@@ -151,34 +149,6 @@ class OllamaGenerateBody(OllamaBody):
             )
             query = self.ollama_query(messages=messages, earlier_tokens=self.context)
         return GenerateWriter(model, query, self.model)
-
-
-class OllamaShowBody(Body):
-    inert = ("verbose",)
-
-    model: Annotated[str, Field(validation_alias=AliasChoices("model", "name"))] = ""
-
-    def answer(self, model: LoadedModel, client: Client) -> Json:
-        engine, details = model.engine, _details(model)
-        capabilities = {
-            "completion": True,
-            "tools": engine.tokenizer.has_chat_template,
-            "thinking": engine.chat.formats.reasons,
-            "vision": engine.takes_images,
-            "insert": infill_layout(engine.tokenizer) is not None,
-        }
-        family = details["family"]
-        return {
-            **dict.fromkeys(("license", "modelfile", "parameters"), ""),
-            "template": engine.tokenizer.template_source,
-            "details": details,
-            "model_info": {
-                "general.architecture": family,
-                f"{family}.context_length": engine.target.context_length,
-            },
-            "capabilities": [name for name, present in capabilities.items() if present],
-            "modified_at": _timestamp(time.time()),
-        }
 
 
 class OllamaWriter(Writer):
@@ -232,8 +202,8 @@ class OllamaWriter(Writer):
     def _ending(self) -> Json:
         choice = self.choices[0]
         seconds = {
-            "total_duration": time.perf_counter() - self._started,
-            "load_duration": 0,
+            "total_duration": self.load_seconds + time.perf_counter() - self._started,
+            "load_duration": self.load_seconds,
             "prompt_eval_duration": choice.stats.first_token_seconds,
             "eval_duration": choice.stats.decode_seconds,
         }
@@ -256,49 +226,5 @@ class GenerateWriter(OllamaWriter):
         return super()._ending() | {"context": request.tokens if request else []}
 
 
-def _timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
-
-
 def _head(model: str) -> Json:
-    return {"model": model, "created_at": _timestamp(time.time())}
-
-
-def _details(model: LoadedModel) -> Json:
-    family = str(model.engine.checkpoint.config.get("model_type", ""))
-    unknown = dict.fromkeys(("parent_model", "format", "parameter_size"), "")
-    return unknown | {
-        "family": family,
-        "families": [family],
-        "quantization_level": model.engine.setup.weights,
-    }
-
-
-def add_routes(app: FastAPI, server: Server) -> None:
-    digest = hashlib.sha256(server.model.name.encode(errors="replace")).hexdigest()
-    size = getattr(server.model.engine.target, "weight_bytes", 0)
-    card = {
-        "name": server.model.name,
-        "model": server.model.name,
-        "size": size,
-        "digest": digest,
-        "details": _details(server.model),
-    }
-
-    @app.get("/api/tags")
-    async def tags() -> Json:
-        return {"models": [card | {"modified_at": _timestamp(server.created)}]}
-
-    @app.get("/api/ps")
-    async def running() -> Json:
-        on_gpu = size if server.model.engine.setup.device != "cpu" else 0
-        held = {
-            "expires_at": _NEVER,
-            "size_vram": on_gpu,
-            "context_length": server.model.engine.target.context_length,
-        }
-        return {"models": [card | held]}
-
-    @app.get("/api/version")
-    async def version() -> Json:
-        return {"version": _API_VERSION, "foredraft": __version__}
+    return {"model": model, "created_at": timestamp(time.time())}

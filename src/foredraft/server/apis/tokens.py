@@ -1,11 +1,14 @@
 """The tokenizer's routes, with the fields of both vLLM and llama.cpp."""
 
-from fastapi import FastAPI
+from functools import partial
+
+from fastapi import FastAPI, Request
 
 from foredraft.server.apis import history
 from foredraft.server.apis.chat import AnyTool, ChatMessage, functions_of
 from foredraft.server.apis.fields import Body, Messages, QueryBody, Several, Tools
 from foredraft.server.http.failures import ApiError
+from foredraft.server.http.request_log import RequestLog
 from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.models.server import Server
 from foredraft.server.replies.query import Json
@@ -42,7 +45,11 @@ class TokenizeBody(QueryBody):
             )
             query.template_arguments.setdefault("add_generation_prompt", self.add_generation_prompt)
             tokens = engine.encode(model.request_builder.chat_prompt(query))
-        answer: Json = {"count": len(tokens), "max_model_len": engine.target.context_length, "tokens": tokens}
+        answer: Json = {
+            "count": len(tokens),
+            "max_model_len": model.request_builder.context,
+            "tokens": tokens,
+        }
         if self.return_token_strs:
             answer["token_strs"] = (
                 model.token_bytes(own).decode(errors="backslashreplace") for own in tokens
@@ -72,7 +79,11 @@ class DetokenizeBody(Body):
 
 def add_routes(app: FastAPI, server: Server) -> None:
     @app.get("/tokenizer_info")
-    async def tokenizer_info() -> Json:
+    async def tokenizer_info(request: Request, model: str = "") -> Json:
         """Where lm-eval finds this, it needs no tokenizer of its own."""
-        tokenizer = server.model.engine.tokenizer
-        return {**tokenizer.special_tokens, "chat_template": tokenizer.template_source or None}
+        client = RequestLog.of(request.scope).client
+        async with server.hold(
+            await server.off_the_loop(partial(server.find, model, client)), client
+        ) as held:
+            tokenizer = held.engine.tokenizer
+            return {**tokenizer.special_tokens, "chat_template": tokenizer.template_source or None}

@@ -31,6 +31,7 @@ class Writer:
     def __init__(self, model: LoadedModel, query: Query) -> None:
         self.model, self.query = model, query
         self.choices: Sequence[Choice] = ()  # set before any other method is called
+        self.load_seconds = 0.0  # that the request waited for its model
         self.nonce, self.created = secrets.token_hex(12), int(time.time())
 
     def whole(self) -> Json:

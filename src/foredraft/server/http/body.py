@@ -38,7 +38,7 @@ async def receive_body(headers: Headers, receive: Receive) -> bytes:
     return bytes(body)
 
 
-def parse_body(data: bytes, model: type[Model]) -> Model:
+def parse_object(data: bytes) -> dict[str, Any]:
     text = decode_text(data, "the body")
     _check_counts(text)
     try:
@@ -49,8 +49,12 @@ def parse_body(data: bytes, model: type[Model]) -> Model:
         raise ApiError(400, "the body holds a number with too many digits") from None
     if not isinstance(value, dict):
         raise ApiError(400, "the body must be a JSON object")
+    return value
+
+
+def validated(fields: dict[str, Any], model: type[Model]) -> Model:
     try:
-        return model.model_validate(value)
+        return model.model_validate(fields)
     except ValidationError as error:
         raise _invalid(error) from None
 

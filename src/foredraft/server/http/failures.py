@@ -36,3 +36,11 @@ class ApiError(Exception):
             return ApiError(error.status_code, error.detail, headers=error.headers)
         logging.getLogger("foredraft").error("a request failed", exc_info=error)
         return ApiError(500, "the server failed on this request; its log has the cause")
+
+
+class NotServedError(ApiError):
+    """A route or a model that this server lacks. With a fallback, the request goes there instead."""
+
+    def __init__(self, status: int, message: str, param: str | None, code: str) -> None:
+        remedy = ". --fallback URL would pass such requests on to another server, such as Ollama"
+        super().__init__(status, message[: _MAX_MESSAGE - len(remedy)] + remedy, param, code)

@@ -20,6 +20,7 @@ IGNORED_HEADER = "x-foredraft-ignored"
 class Guard:
     def __init__(self, app: ASGIApp, settings: ServerSettings, public_paths: Collection[str]) -> None:
         self._app, self._public_paths = app, public_paths
+        self._pseudonym = settings.pseudonym
         self._keys = [_digest(key.encode()) for key in settings.api_keys]
         self._origins, self._hosts = settings.allowed_origins, {own.lower() for own in settings.allowed_hosts}
 
@@ -39,6 +40,9 @@ class Guard:
             await send(message)
 
         try:
+            if any(self._pseudonym in via for via in headers.getlist("via")):
+                message = "this request has come back to the server that passed it on; correct --fallback"
+                raise ApiError(508, message, code="fallback_loop")
             if not self._keys:
                 self._check_origin(headers)
             elif scope["path"] not in self._public_paths:

@@ -1,6 +1,7 @@
 """Serves the app from this process."""
 
 import gc
+import os
 import signal
 import socket
 import sys
@@ -8,12 +9,12 @@ from collections.abc import Callable
 
 import uvicorn
 
-from foredraft.engine import Engine
 from foredraft.errors import InputError
 from foredraft.server.app import create_app
 from foredraft.server.http.connection import TimedConnection
 from foredraft.server.http.request_log import log_to_stderr
-from foredraft.server.settings import MAX_FINISHING_SECONDS, ServerSettings
+from foredraft.server.models.server import Server
+from foredraft.server.settings import MAX_FINISHING_SECONDS
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -21,7 +22,8 @@ def bind(host: str, port: int) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if os.name == "posix":  # on Windows it would let two servers share the port
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
         raise InputError(
@@ -35,8 +37,8 @@ def url_of(bound: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def http_server(engine: Engine, settings: ServerSettings) -> uvicorn.Server:
-    app, finishing = create_app(engine, settings), MAX_FINISHING_SECONDS
+def http_server(server: Server) -> uvicorn.Server:
+    app, finishing = create_app(server), MAX_FINISHING_SECONDS
     return uvicorn.Server(
         uvicorn.Config(
             app, log_level="warning", ws="none", http=TimedConnection, timeout_graceful_shutdown=finishing
@@ -52,16 +54,16 @@ def prepare_process() -> None:
     gc.freeze()  # or each full collection would walk all that loading made, with the GIL held
 
 
-def serve(engine: Engine, settings: ServerSettings, bound: socket.socket, ready: Callable[[], None]) -> None:
+def serve(server: Server, bound: socket.socket, ready: Callable[[], None]) -> None:
     """Until SIGTERM or Ctrl-C, after which the requests under way are finished."""
-    server = http_server(engine, settings)
+    http = http_server(server)
     prepare_process()
     # For a signal that comes before uvicorn listens for them, and for its repeat when uvicorn has finished.
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, server.handle_exit)
+        signal.signal(number, http.handle_exit)
     try:
         bound.listen()
     except OSError as error:
         raise InputError(f"cannot listen on {url_of(bound)} ({error}); choose another --port") from None
     ready()
-    server.run([bound])
+    http.run([bound])

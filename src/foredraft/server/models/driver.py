@@ -1,68 +1,97 @@
-"""The thread that steps the engine, so that the event loop never waits for a pass."""
+"""The thread that steps every model's engine, so that the event loop never waits for a pass."""
 
 import contextlib
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 from foredraft.decoding.reply import Chunk
 from foredraft.decoding.request import Request
-from foredraft.decoding.shared_core import SharedCore
 from foredraft.errors import EngineError
+from foredraft.server.models.loaded_model import LoadedModel
 
 Deliver = Callable[[Chunk | BaseException], object]
+
+
+@dataclass
+class _Work:
+    """That of one model."""
+
+    seconds: float  # spent on it. The model with the least steps next, so that all get equal time.
+    unfinished: list[Request] = field(default_factory=list)
 
 
 class Driver:
     """Requests join and leave between steps. It takes every chunk at once, so a slow client holds no KV."""
 
-    def __init__(self, shared: SharedCore) -> None:
-        self._shared = shared
-        self.failure: EngineError | None = None  # after which no request can succeed
-        self._changes: queue.SimpleQueue[tuple[Request, Deliver | None] | None] = queue.SimpleQueue()
-        self._unfinished: list[Request] = []
+    def __init__(self) -> None:
+        self._changes: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._work: dict[LoadedModel, _Work] = {}
         self._readers: dict[Request, Deliver] = {}
         self._thread = threading.Thread(target=self._run, name="foredraft", daemon=True)
         self._thread.start()
 
-    def add(self, request: Request, deliver: Deliver) -> None:
-        self._changes.put((request, deliver))
+    def add(self, model: LoadedModel, request: Request, deliver: Deliver) -> None:
+        self._changes.put(partial(self._start, model, request, deliver))
 
-    def drop(self, request: Request) -> None:
-        self._changes.put((request, None))
+    def drop(self, model: LoadedModel, request: Request) -> None:
+        self._changes.put(partial(self._cancel, model, request))
+
+    def flush(self) -> None:
+        """Returns once what was added and dropped so far has taken effect."""
+        self._changes.put((done := threading.Event()).set)
+        done.wait()
 
     def stop(self) -> None:
         self._changes.put(None)
         self._thread.join()
 
+    def _start(self, model: LoadedModel, request: Request, deliver: Deliver) -> None:
+        self._readers[request] = deliver
+        level = min((work.seconds for work in self._work.values()), default=0.0)
+        model.engine.shared.start(request, self._work.setdefault(model, _Work(level)).unfinished)
+
+    def _cancel(self, model: LoadedModel, request: Request) -> None:
+        work = self._work.get(model)
+        if self._readers.pop(request, None) and work and request in work.unfinished:
+            work.unfinished.remove(request)
+            model.engine.shared.cancel([request])
+            if not work.unfinished:
+                del self._work[model]
+
     def _run(self) -> None:
         while self._apply_changes():
-            try:
-                for request, outcome in self._shared.advance(self._unfinished):
-                    self._deliver(request, outcome)
-            except BaseException as error:  # the engine's own fault; its clients must not wait for ever
-                for request in self._unfinished:
-                    request.cancelled = True
-                    self._deliver(request, error)
-                self._unfinished.clear()
+            self._step(min(self._work, key=lambda model: self._work[model].seconds))
 
-    def _deliver(self, request: Request, outcome: Chunk | BaseException) -> None:
-        if isinstance(outcome, EngineError) and not self.failure:
-            logging.getLogger("foredraft").error("the engine has failed: %s", outcome)
-            self.failure = outcome
+    def _step(self, model: LoadedModel) -> None:
+        work, started = self._work[model], time.perf_counter()
+        try:
+            for request, outcome in model.engine.shared.advance(work.unfinished):
+                self._deliver(model, request, outcome)
+        except BaseException as error:  # the engine's own fault; its clients must not wait for ever
+            for request in work.unfinished:
+                request.cancelled = True
+                self._deliver(model, request, error)
+            work.unfinished.clear()
+        work.seconds += time.perf_counter() - started
+        if not work.unfinished:
+            del self._work[model]
+
+    def _deliver(self, model: LoadedModel, request: Request, outcome: Chunk | BaseException) -> None:
+        if isinstance(outcome, EngineError) and not model.failure:
+            logging.getLogger("foredraft").error("the engine of %s has failed: %s", model.name, outcome)
+            model.failure = outcome
         self._readers[request](outcome)
 
     def _apply_changes(self) -> bool:
         """Waits while there is nothing to do. False means stop."""
         with contextlib.suppress(queue.Empty):
-            while change := self._changes.get(block=not self._unfinished):
-                request, deliver = change
-                if deliver:
-                    self._readers[request] = deliver
-                    self._shared.start(request, self._unfinished)
-                elif self._readers.pop(request, None) and request in self._unfinished:
-                    self._unfinished.remove(request)
-                    self._shared.cancel([request])
+            while change := self._changes.get(block=not self._work):
+                change()
+                del change  # or it would keep its model while this thread waits
             return False
         return True

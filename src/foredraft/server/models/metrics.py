@@ -1,16 +1,18 @@
 """The figures at /metrics."""
 
+from collections import Counter
+
 import prometheus_client as prometheus
 
 from foredraft.decoding.reply import Stats
-from foredraft.engine import Engine
+from foredraft.server.models.pool import ModelPool
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._registry = engine, prometheus.CollectorRegistry()
+    def __init__(self, pool: ModelPool) -> None:
+        self._pool, self._registry = pool, prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self._registry)
 
         def counter(name: str, about: str, *labels: str) -> prometheus.Counter:
@@ -29,8 +31,10 @@ class Metrics:
         self._accepted = counter("accepted_tokens", "Drafts that were accepted", "drafter")
         self._first_token = histogram("first_token_seconds", "Until a choice's first token")
         self._decoding = histogram("decode_seconds", "From a choice's first token to its last")
-        self._choices = gauge("choices", "Choices in the engine")
-        self._pages = gauge("kv_pages", "Pages of the target's KV cache")
+        self._choices = gauge("choices", "Choices in the engines")
+        self._pages = gauge("kv_pages", "Pages of the targets' KV caches")
+        self._models = gauge("models", "Models in memory, and loads so far")
+        self._memory = gauge("memory_bytes", "What the loaded models have reserved of the budget")
 
     def count_request(self, ending: str) -> None:
         self._requests.labels(ending).inc()
@@ -51,10 +55,18 @@ class Metrics:
 
     def render(self) -> bytes:
         """Waits for the pass that is running."""
-        scheduler = self._engine.core.scheduler
-        with self._engine.shared.between_steps():
-            self._choices.labels("running").set(len(scheduler.running))
-            self._choices.labels("waiting").set(len(scheduler.waiting))
-            for state, count in self._engine.target.page_counts().items():
-                self._pages.labels(state).set(count)
+        choices, pages = Counter(running=0, waiting=0), Counter[str]()
+        with self._pool.inspecting() as loaded:
+            for engine in (model.engine for model in loaded.values()):
+                with engine.shared.between_steps():
+                    scheduler = engine.core.scheduler
+                    choices.update(running=len(scheduler.running), waiting=len(scheduler.waiting))
+                    pages.update(engine.target.page_counts())
+        models = {"loaded": len(loaded), "loads": self._pool.loads}
+        memory = {"reserved": sum(model.memory.size for model in loaded.values())}
+        gauges = (self._choices, self._pages, self._models, self._memory)
+        for gauge, counts in zip(gauges, (choices, pages, models, memory), strict=True):
+            gauge.clear()
+            for state, count in counts.items():
+                gauge.labels(state).set(count)
         return prometheus.generate_latest(self._registry)

@@ -1,65 +1,118 @@
-"""What all of a server's requests share: the engine, its thread, the queue's length and the metrics."""
+"""What all of a server's requests share: the models, their thread, the queue's length and the metrics."""
 
 import os
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import PurePath
 from typing import TypeVar
 
 import anyio
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from foredraft.engine import Engine
+from foredraft.checkpoints import ollama
 from foredraft.errors import InputError
-from foredraft.server.http.failures import ApiError
+from foredraft.server.http.failures import ApiError, NotServedError
+from foredraft.server.http.fallback import Fallback
+from foredraft.server.models.catalog import Catalog
 from foredraft.server.models.driver import Driver
+from foredraft.server.models.listing import Listing
 from foredraft.server.models.loaded_model import LoadedModel
+from foredraft.server.models.loader import Loader
 from foredraft.server.models.metrics import Metrics
+from foredraft.server.models.pool import ModelPool
 from foredraft.server.replies.response_store import ResponseStore
 from foredraft.server.settings import ServerSettings
 
 Result = TypeVar("Result")
 
 _SMALL_BODY_BYTES = 16 << 10
+_MAX_NAMES_SHOWN = 12
+# Coding agents ask for their makers' models by name, for titles, summaries and subagents, whatever is set.
+_HOSTED_MODEL = re.compile(r"claude-|gpt-[3-9]|codex-|o[1-9]\b")
 
 
 class Server:
-    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
-        self.settings, self.created = settings, int(time.time())
-        self.model = LoadedModel(settings.name or engine.setup.model, engine, settings)
-        self.metrics, self.driver = Metrics(engine), Driver(engine.shared)
+    def __init__(
+        self, settings: ServerSettings, progress: Callable[[str], None], loader: Loader | None = None
+    ) -> None:
+        """Loads the models that the settings name."""
+        self.settings, self.driver, loader = settings, Driver(), loader or Loader(settings)
+        self.pool = ModelPool(loader.load, self.driver, settings.max_queue)
+        named = [self.pool.add(partial(loader.load_named, own, progress)).listing for own in settings.models]
+        self.catalog, self.metrics = Catalog(named, settings.on_demand), Metrics(self.pool)
         self.store = None if settings.replicated else ResponseStore()
+        self.fallback = Fallback(settings) if settings.fallback else None
+        self._last_used: dict[bytes, str] = {}  # a model's name, by API key
         # Busy threads take turns with the decode thread and the event loop, so few may work on large bodies.
         self._large_lane = anyio.CapacityLimiter(2)
         self._room = settings.max_queue
-        names = filter(None, (engine.setup.model, engine.setup.draft))
-        self._folders = [
-            HF_HUB_CACHE,
-            *(os.path.dirname(os.path.abspath(n)) for n in names if os.path.exists(n)),
+        paths = [
+            path for own in settings.models for path in (own.model, own.draft) if os.path.exists(path or "")
         ]
+        folders = (os.path.dirname(os.path.abspath(path or "")) for path in paths)
+        self._folders = [HF_HUB_CACHE, str(ollama.store()), *folders]
+        self.pool.start()
 
-    def check_model(self, name: str) -> None:
-        """Ollama's clients add a tag to a name that has none."""
-        short = PurePath(self.model.name).name
-        if not {name, name.removesuffix(":latest")} & {"", self.model.name, short}:
-            shown = short if os.path.exists(self.model.name) else self.model.name
-            raise ApiError(404, f"this server runs {shown}, not {name}", "model", "model_not_found")
+    async def stop(self) -> None:
+        await anyio.to_thread.run_sync(self.pool.stop)
+        await anyio.to_thread.run_sync(self.driver.stop)
+        if self.fallback:
+            await self.fallback.close()
 
-    def check_engine(self) -> None:
-        if self.driver.failure:
-            raise ApiError.of(self.driver.failure)
+    def find(self, name: str, client: bytes = b"", stands_in: bool = False) -> Listing:
+        """With `stands_in`, the client's last model answers for a hosted one. For worker threads."""
+        listing = self.catalog.find(name) if name else self.catalog.default
+        if not listing and (not name or (stands_in and _HOSTED_MODEL.match(name))):
+            last = self._last_used.get(client)
+            listing = (self.catalog.find(last) if last else None) or self.catalog.default
+        if listing:
+            return listing
+        names = [own.name for own in self.catalog.listings()]
+        shown = [PurePath(own).name if os.path.exists(own) else own for own in names[:_MAX_NAMES_SHOWN]]
+        there = ", ".join(shown + ["..."] * (len(shown) < len(names))) or "no model"
+        if not name:
+            raise ApiError(400, f"model: give one; this server runs {there}", "model")
+        # Ollama's clients look for the words "not found".
+        message = f"model {name[:200]!r} not found; this server runs {there}"
+        raise NotServedError(404, message, "model", "model_not_found")
+
+    @asynccontextmanager
+    async def hold(
+        self, listing: Listing, client: bytes, keep_alive: float | None = None
+    ) -> AsyncIterator[LoadedModel]:
+        async with AsyncExitStack() as stack:
+            try:
+                model = await stack.enter_async_context(self.pool.hold(listing, keep_alive))
+            except InputError as error:
+                raise self.cannot_run(listing, error) from None
+            self._last_used[client] = listing.name
+            yield model
+
+    def cannot_run(self, listing: Listing, error: InputError) -> NotServedError:
+        cause = self._without_folders(str(error).replace(listing.place, listing.name))
+        message = f"{self._without_folders(listing.name)} cannot run here: {cause[:700]}"
+        return NotServedError(500, message, "model", "model_not_loaded")
+
+    def check_engines(self) -> None:
+        """A model that was loaded on demand is loaded afresh after a failure, so only the others count."""
+        for model in self.pool.loaded().values():
+            if model.failure and model.listing.named:
+                raise ApiError.of(model.failure)
 
     def failure(self, error: BaseException) -> ApiError:
         """What a client is told of an error. It names none of this machine's folders."""
         if isinstance(error, InputError):
-            message = str(error)
-            for folder in self._folders:
-                message = message.replace(folder + os.sep, "")
-            return ApiError(400, message)
+            return ApiError(400, self._without_folders(str(error)))
         return ApiError.of(error)
 
-    async def off_the_loop(self, work: Callable[[], Result], body_bytes: int) -> Result:
+    def _without_folders(self, message: str) -> str:
+        for folder in self._folders:
+            message = message.replace(folder + os.sep, "")
+        return message
+
+    async def off_the_loop(self, work: Callable[[], Result], body_bytes: int = 0) -> Result:
         lane = self._large_lane if body_bytes > _SMALL_BODY_BYTES else None
         return await anyio.to_thread.run_sync(work, limiter=lane)
 

@@ -1,59 +1,63 @@
 """The same app as a Ray Serve deployment. Ray routes the requests, and restarts replicas that die."""
 
 import os
+import secrets
 import signal
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from unittest import mock
 
 from fastapi import FastAPI
 
-from foredraft.backends.hardware import default_threads
-from foredraft.engine import Engine
+from foredraft.backends.hardware import default_threads, memory_limit
 from foredraft.errors import InputError
 from foredraft.server.app import create_app
 from foredraft.server.http.listener import prepare_process
+from foredraft.server.http.request_log import log
+from foredraft.server.models.server import Server
 from foredraft.server.replicas.gpu_shares import gpu_share, only_visible
-from foredraft.server.settings import MAX_FINISHING_SECONDS, ServerSettings
+from foredraft.server.settings import MAX_FINISHING_SECONDS, SHARED_MEMORY, NamedModel, ServerSettings
 
 
 class _Replica:
-    def __init__(self, arguments: Mapping[str, Any], settings: ServerSettings) -> None:
-        self._engine, self._settings = Engine.load(**arguments), settings
+    def __init__(self, settings: ServerSettings) -> None:
+        self._server = Server(settings, progress=log.info)
         prepare_process()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._engine, self._settings)
+        return create_app(self._server)
 
 
 def serve_replicas(
-    arguments: Mapping[str, Any],
     settings: ServerSettings,
     listening: tuple[str, int],
     count: int,
     cluster: str | None,
     ready: Callable[[], None],
 ) -> None:
-    """`arguments` are `Engine.load`'s. Returns after SIGTERM or Ctrl-C."""
+    """Returns after SIGTERM or Ctrl-C."""
+    arguments = dict(settings.loading)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if cluster is None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, keeps Ray's ports on loopback
+        # Whoever can call those ports can run any code. Only Ray's own processes inherit this token.
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     if visible := only_visible(arguments["device"], os.environ.get("CUDA_VISIBLE_DEVICES"), cluster):
         os.environ["CUDA_VISIBLE_DEVICES"], arguments = visible, {**arguments, "device": "cuda"}
     import ray  # it reads those as it is imported
     from ray import serve
 
     threads = arguments["threads"] or max(default_threads() // (1 if cluster else count), 1)
-    folders = {
-        name: os.path.abspath(arguments[name])
-        for name in ("model", "draft")
-        if os.path.isdir(arguments[name] or "")
-    }
-    arguments = {**arguments, "corpus": [os.path.abspath(path) for path in arguments.get("corpus") or ()]}
+    arguments |= {"threads": threads, "corpus": [os.path.abspath(path) for path in arguments["corpus"] or ()]}
     try:
-        own: dict[str, Any] = {} if cluster else {"num_cpus": count * threads, "include_dashboard": False}
-        ray.init(cluster or "local", **own)
+        if cluster:
+            ray.init(cluster)
+        else:
+            # Even with no dashboard and no usage reports, Ray's API server would ask the clouds' metadata
+            # addresses where it runs. Ray has no setting against that, and Serve does not need that server.
+            with mock.patch("ray._private.node.Node.start_api_server"):
+                ray.init("local", num_cpus=count * threads, include_dashboard=False)
     except ConnectionError as error:
         raise InputError(f"cannot reach the Ray cluster: {error}") from None
     gpus = gpu_share(arguments, count, ray.available_resources().get("GPU", 0), cluster)
@@ -65,11 +69,18 @@ def serve_replicas(
         ray_actor_options={"num_cpus": threads, "num_gpus": gpus},
         logging_config={"enable_access_log": False},
     )(serve.ingress()(_Replica))
-    named = replace(settings, name=settings.name or arguments["model"], replicated=count > 1)
+    memory = settings.memory or (int(SHARED_MEMORY * memory_limit()) if count > 1 and not cluster else None)
+    each = replace(
+        settings,
+        models=[_from_any_folder(named) for named in settings.models],
+        loading=arguments,
+        memory=memory and memory // (1 if cluster else count),
+        replicated=count > 1,
+    )
     stopping = threading.Event()
     try:
         serve.start(http_options={"host": listening[0], "port": listening[1]})
-        serve.run(deployment.bind({**arguments, **folders, "threads": threads}, named), name="foredraft")
+        serve.run(deployment.bind(each), name="foredraft")
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: stopping.set())
         ready()
@@ -79,3 +90,12 @@ def serve_replicas(
     finally:
         serve.delete("foredraft")
         ray.shutdown()
+
+
+def _from_any_folder(named: NamedModel) -> NamedModel:
+    """A replica may start in another folder. Clients still see the name as it was typed."""
+    if named.draft and os.path.exists(named.draft):
+        named = named._replace(draft=os.path.abspath(named.draft))
+    if os.path.exists(named.model):
+        named = named._replace(model=os.path.abspath(named.model), name=named.name or named.model)
+    return named

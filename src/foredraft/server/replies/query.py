@@ -19,6 +19,14 @@ class Constraint(NamedTuple):
     strict: bool = True  # otherwise, the keywords of a schema that cannot be enforced are skipped
 
 
+class ContextWindow(NamedTuple):
+    """What Ollama's clients say of the context."""
+
+    num_ctx: int  # 0 for the model's own
+    truncate: bool  # whether old turns go, in place of an error
+    shift: bool  # whether a reply may run past `num_ctx`
+
+
 @dataclass
 class Query:
     # Either a conversation, in the shape that chat templates take, or prompts to continue as they are.
@@ -47,6 +55,8 @@ class Query:
 
     left_out: list[str] = field(default_factory=list)  # names for the header, added as the prompt is built
     streams_overflow: bool = False  # whether its client needs that error as an event, and not as a status
+    ollama: ContextWindow | None = None  # on Ollama's routes, which also have Ollama's sampling defaults
+    dropped_messages: int = 0  # set as the prompt is built
 
     @property
     def choices(self) -> int:

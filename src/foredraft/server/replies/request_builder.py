@@ -3,16 +3,16 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from foredraft.decoding.options import Speculation
 from foredraft.decoding.request import Request
-from foredraft.defaults import sampling_from
+from foredraft.defaults import context_limit, sampling_for, with_persona
 from foredraft.engine import Engine, Prompt
 from foredraft.errors import InputError
 from foredraft.scoring import ScoringRequest
 from foredraft.server.http.failures import ApiError
 from foredraft.server.replies.choices import ChatChoice, Choice, TextChoice, token_offsets
+from foredraft.server.replies.context_window import latest_tokens, latest_turns, prompt_limit, text_length
 from foredraft.server.replies.grammar import constraint_fields, reply_constraint
 from foredraft.server.replies.query import Json, Query
 from foredraft.server.replies.readable import readable_messages
@@ -37,6 +37,7 @@ class RequestBuilder:
 
     def __init__(self, engine: Engine, settings: ServerSettings) -> None:
         self._engine, self._settings = engine, settings
+        self.context = context_limit(engine.checkpoint.modelfile, engine.target.context_length)
 
     def choices(self, query: Query, tenant: int) -> list[Choice]:
         choices = self._completions(query) if query.messages is None else self._chat(query)
@@ -46,6 +47,36 @@ class RequestBuilder:
         return choices
 
     def chat_prompt(self, query: Query) -> ChatPrompt:
+        """With the server's and the Modelfile's defaults. On Ollama's routes, old turns may be dropped."""
+        messages, system = query.messages or [], self._settings.system
+        if messages:
+            if system is not None and messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": system}, *messages]
+            messages = with_persona(self._engine.checkpoint, messages, examples=not query.earlier_tokens)
+        arguments = {**self._settings.template_arguments, **query.template_arguments}
+
+        def count_tokens(turns: list[Json]) -> int:
+            own = arguments | {"continue_final_message": False}
+            counted = replace(query, messages=turns, template_arguments=own, left_out=[])
+            return len(self._engine.encode(self._rendered(counted)))
+
+        if limit := self._truncation_limit(query):
+            kept = latest_turns(messages, count_tokens, limit)
+            query.dropped_messages, messages = len(messages) - len(kept), kept
+        return self._rendered(replace(query, messages=messages, template_arguments=arguments))
+
+    def _num_ctx(self, query: Query) -> int:
+        return (query.ollama and query.ollama.num_ctx) or self.context
+
+    def _truncation_limit(self, query: Query) -> int | None:
+        truncates = query.ollama and query.ollama.truncate
+        return prompt_limit(self._num_ctx(query), self._engine.target.context_length) if truncates else None
+
+    def _after_earlier_tokens(self, query: Query, ids: list[int]) -> list[int]:
+        earlier, limit = query.earlier_tokens, self._truncation_limit(query)
+        return [*(latest_tokens(earlier, limit - len(ids)) if limit else earlier), *ids]
+
+    def _rendered(self, query: Query) -> ChatPrompt:
         messages, arguments = query.messages or [], dict(query.template_arguments)
         if max(len(messages), sum(len(own.get("tool_calls", ())) for own in messages)) > MAX_MESSAGES:
             # In the words of an overflow, on which an agent shortens its history.
@@ -53,7 +84,7 @@ class RequestBuilder:
             raise ApiError(400, message, "messages", "context_length_exceeded")
         if not messages:
             raise ApiError(400, "the conversation is empty; send at least one message", "messages")
-        self.check_length(sum(map(_text_length, messages)), "messages")
+        self.check_length(sum(map(text_length, messages)), "messages")
         if query.tools and query.tool_choice != "none":
             listed = [own.definition() for own in query.tools if not own.deferred]
             arguments.setdefault("tools", [{"type": "function", "function": own} for own in listed] or None)
@@ -82,7 +113,7 @@ class RequestBuilder:
         if query.earlier_tokens:
             if prompt.images:
                 raise ApiError(400, "images cannot follow a context of tokens; use the chat route", "context")
-            given = [*query.earlier_tokens, *self._engine.encode(prompt)]
+            given = self._after_earlier_tokens(query, self._engine.encode(prompt))
         requests = self._requests(query, given, own, [token for token in stops if token is not None])
         parsers = (ReplyParser(prompt.form, functions, prompt.opening) for _ in requests)
         return [
@@ -96,6 +127,8 @@ class RequestBuilder:
         decodes = query.sampling.get("max_tokens") != 0
         for prompt in query.prompts:
             self.check_length(len(prompt) + len(query.suffix), "prompt")
+            if query.earlier_tokens and isinstance(prompt, str):
+                prompt = self._after_earlier_tokens(query, tokenizer.encode(prompt))
             if not isinstance(prompt, str):
                 self._check_tokens(len(prompt), decodes)
                 prompt = self._engine.encode(prompt)
@@ -120,7 +153,10 @@ class RequestBuilder:
         given |= {**self._settings.sampling, **query.sampling, **own}
         if stops and not given.get("ignore_eos"):
             given["stop_token_ids"] = [*given.get("stop_token_ids", ()), *stops]
-        sampling = sampling_from(self._engine.generation_config, given)
+        sampling = sampling_for(self._engine.checkpoint, given, as_ollama=query.ollama is not None)
+        if self._num_ctx(query) < self._engine.target.context_length:
+            most = max(self._reply_limit(query, len(self._engine.encode(prompt))), sampling.min_tokens)
+            sampling = replace(sampling, max_tokens=min(sampling.max_tokens or most, most))
         seeds = [None if sampling.seed is None else sampling.seed + index for index in range(query.n)]
         samplings = [replace(sampling, seed=seed) for seed in seeds]
         speculation = Speculation(**{**self._settings.speculation, **query.speculation})
@@ -130,6 +166,19 @@ class RequestBuilder:
         except InputError:
             self._check_tokens(len(self._engine.encode(prompt)), decodes=True)
             raise
+
+    def _reply_limit(self, query: Query, count: int) -> int:
+        """For a prompt of `count` tokens, where num_ctx is less than the model's context."""
+        num_ctx = self._num_ctx(query)
+        if count >= num_ctx and not self._truncation_limit(query):
+            message = (
+                f"prompt is too long: {count} tokens > {num_ctx - 1} maximum. "
+                f"This model's maximum context length is {num_ctx} tokens, as num_ctx says."
+            )
+            raise ApiError(400, message, None, "context_length_exceeded")
+        if query.ollama and not query.ollama.shift:
+            return max(num_ctx - count, 1)
+        return 10 * num_ctx  # where Ollama ends a reply that would never end
 
     def _check_tokens(self, count: int, decodes: bool) -> None:
         if not count:
@@ -156,8 +205,3 @@ def _callable(query: Query) -> list[Function]:
     if not allowed <= names or (query.tool_choice == "required" and not allowed):
         raise ApiError(400, "tool_choice asks for a call, and tools has no such function", "tool_choice")
     return [own for own in query.tools if own.name in allowed and query.tool_choice != "none"]
-
-
-def _text_length(message: Json) -> int:
-    content: Any = message["content"]
-    return len(content) if isinstance(content, str) else sum(len(part.get("text", "")) for part in content)

@@ -1,4 +1,4 @@
-"""Answers one query, streamed or whole, and frees it as soon as its client has gone."""
+"""Answers one query, streamed or whole, and frees it as soon as it is cancelled."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
@@ -6,13 +6,11 @@ from functools import partial
 from itertools import groupby
 
 import anyio
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from foredraft.decoding.reply import Chunk, Reply
 from foredraft.decoding.request import Request
 from foredraft.server import settings
-from foredraft.server.apis import error_response
 from foredraft.server.apis.fields import as_header
 from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.encoding import json_pieces, next_block
@@ -30,46 +28,41 @@ _STREAM_HEADERS = [
 _FEW_LOGPROBS = 64  # a step with more is written on a worker thread
 
 
-class ResponseStream(Response):
-    def __init__(self, server: Server, writer: Writer, request_log: RequestLog, body_bytes: int) -> None:
-        super().__init__()
+class ResponseStream:
+    def __init__(
+        self, server: Server, writer: Writer, request_log: RequestLog, body_bytes: int, send: Send
+    ) -> None:
+        self._send = send
         self._server, self._writer, self._query = server, writer, writer.query
         self._request_log, self._body_bytes = request_log, body_bytes
         self._tenant = tenant_of(request_log.client, writer.query.cache_salt)
         self._outcomes: asyncio.Queue[tuple[Choice, Chunk | BaseException]] = asyncio.Queue()
         self._ending, self._over, self._last_write = "disconnected", False, 0.0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def answer() -> None:
-            try:
-                await self._answer()
-            except Exception as error:
-                failure = self._failure(error)
-                if failure.code == "context_length_exceeded" and self._query.streams_overflow:
-                    await self._begin(self._writer.media_type.encode(), _STREAM_HEADERS)
-                    await self._write_all(self._framed(partial(self._writer.failure, failure)), last=True)
-                else:
-                    await error_response(scope["path"], failure)(scope, receive, send)
-            tasks.cancel_scope.cancel()
-
-        self._send = send
+    async def run(self) -> None:
+        """Raises only before it has begun a response."""
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(answer)
-                while (await receive())["type"] != "http.disconnect":
-                    pass
-                tasks.cancel_scope.cancel()
+            await self._answer()
+        except Exception as error:
+            failure = self._failure(error)
+            if failure.code != "context_length_exceeded" or not self._query.streams_overflow:
+                raise failure from None
+            await self._begin(self._writer.media_type.encode(), _STREAM_HEADERS)
+            await self._write_all(self._framed(partial(self._writer.failure, failure)), last=True)
         finally:
             self._server.metrics.count_request(self._ending)
             self._request_log.notes["ending"] = self._ending
 
     async def _answer(self) -> None:
-        server, query = self._server, self._query
-        server.check_engine()
+        server, query, model = self._server, self._query, self._writer.model
+        if model.failure:
+            raise model.failure
         with server.room_for(query.choices):
-            prepare = partial(self._writer.model.request_builder.choices, query, self._tenant)
+            prepare = partial(model.request_builder.choices, query, self._tenant)
             choices = self._writer.choices = await server.off_the_loop(prepare, self._body_bytes)
             self._request_log.ignored = as_header([*self._request_log.ignored.split(","), *query.left_out])
+            if query.dropped_messages:
+                self._request_log.notes["dropped_messages"] = query.dropped_messages
             try:
                 self._start(choices)
                 await (self._stream(choices) if query.stream else self._whole(choices))
@@ -77,7 +70,7 @@ class ResponseStream(Response):
                 self._over = True
                 for choice in choices:
                     for request in filter(None, (choice.scoring, choice.request)):
-                        server.driver.drop(request)
+                        server.driver.drop(model, request)
                     server.metrics.count_choice(choice.stats)
                 self._request_log.notes |= self._writer.usage()._asdict()
 
@@ -103,7 +96,9 @@ class ResponseStream(Response):
     def _submit(self, request: Request, take: Deliver) -> None:
         """`take` gets its outcomes on the event loop."""
         loop = asyncio.get_running_loop()
-        self._server.driver.add(request, lambda outcome: loop.call_soon_threadsafe(take, outcome))
+        self._server.driver.add(
+            self._writer.model, request, lambda outcome: loop.call_soon_threadsafe(take, outcome)
+        )
 
     def _queue(self, choice: Choice, outcome: Chunk | BaseException) -> None:
         self._outcomes.put_nowait((choice, outcome))

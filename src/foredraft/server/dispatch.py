@@ -1,0 +1,122 @@
+"""Takes a request to its model, or to the fallback, and ends the work as soon as the client has gone."""
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+
+import anyio
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from foredraft.server.apis import error_response
+from foredraft.server.apis.fields import Body, ignored_fields
+from foredraft.server.apis.ollama_models import OllamaModelBody
+from foredraft.server.apis.writer import Writer
+from foredraft.server.http.body import parse_object, validated
+from foredraft.server.http.encoding import JsonResponse
+from foredraft.server.http.failures import ApiError, NotServedError
+from foredraft.server.http.fallback import body_pieces, has_body
+from foredraft.server.http.request_log import RequestLog
+from foredraft.server.models.listing import Listing
+from foredraft.server.models.loaded_model import LoadedModel
+from foredraft.server.models.server import Server
+from foredraft.server.replies.response_store import Client
+from foredraft.server.replies.response_stream import ResponseStream
+
+
+class ModelCall(Response):
+    """A request whose body names a model. It holds that model until the response has been sent."""
+
+    def __init__(self, server: Server, kind: type[Body], data: bytes) -> None:
+        super().__init__()
+        self._server, self._kind, self._data = server, kind, data
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def answer() -> None:
+            try:
+                await self._answer(scope, receive, send)
+            except NotServedError:
+                if not self._server.fallback:
+                    raise
+                await self._server.fallback.forward(scope, self._data, send)
+
+        await _while_connected(self._server, answer, scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        server, size, request_log = self._server, len(self._data), RequestLog.of(scope)
+        listing, body = await server.off_the_loop(partial(self._read, scope["path"], request_log), size)
+        keep_alive = None
+        if isinstance(body, OllamaModelBody):
+            if unloaded := await server.off_the_loop(partial(body.answer_without_loading, server, listing)):
+                return await JsonResponse(unloaded)(scope, receive, send)
+            keep_alive = body.keep_alive
+
+        def respond(model: LoadedModel) -> Writer | Response:
+            answer = body.answer(model, Client(request_log.client, server.store))
+            return answer if isinstance(answer, Writer) else JsonResponse(answer)
+
+        asked = time.perf_counter()
+        async with server.hold(listing, request_log.client, keep_alive) as model:
+            waited = time.perf_counter() - asked
+            response = await server.off_the_loop(partial(respond, model), size)
+            if isinstance(response, Writer):
+                response.load_seconds = waited
+                await ResponseStream(server, response, request_log, size, send).run()
+            else:
+                await response(scope, receive, send)
+
+    def _read(self, path: str, request_log: RequestLog) -> tuple[Listing, Body]:
+        """The model is looked up first, as a body for the fallback need not be one that this server takes."""
+        fields, server = parse_object(self._data), self._server
+        name = fields.get("model") or (fields.get("name") if path == "/api/show" else None) or ""
+        if not isinstance(name, str):
+            raise ApiError(400, "model: Input should be a valid string", "model")
+        listing = server.find(name, request_log.client, stands_in=path.startswith("/v1/"))
+        if server.settings.on_demand or len(server.settings.models) > 1:
+            request_log.notes["model"] = listing.name
+        body = validated(fields, self._kind)
+        request_log.ignored = ignored_fields(body, server.settings.strict)
+        return listing, body
+
+
+class PassedOn(Response):
+    """A request for something that only the fallback may have."""
+
+    def __init__(self, server: Server) -> None:
+        super().__init__()
+        self._server = server
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        assert self._server.fallback
+        body: bytes | AsyncIterator[bytes] = b""
+        body_ended = anyio.Event()
+        if has_body(scope):
+            body = body_pieces(receive, body_ended)
+        else:
+            body_ended.set()
+
+        async def after_the_body() -> Message:
+            await body_ended.wait()
+            return await receive()
+
+        forward = partial(self._server.fallback.forward, scope, body, send)
+        await _while_connected(self._server, forward, scope, after_the_body, send)
+
+
+async def _while_connected(
+    server: Server, work: Callable[[], Awaitable[None]], scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Cancels `work` if the client goes. It may raise only before it has begun a response."""
+
+    async def run() -> None:
+        try:
+            await work()
+        except Exception as error:
+            await error_response(scope["path"], server.failure(error))(scope, receive, send)
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run)
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        tasks.cancel_scope.cancel()

@@ -1,0 +1,219 @@
+"""The models in memory. They load when asked for, and go when they are idle or their memory is needed.
+
+One thread loads, one model at a time, in the order in which they were asked for. A load that needs the memory
+of models in use waits for their requests to end, and until then they take no new ones. So no model starves.
+"""
+
+import asyncio
+import gc
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+
+from foredraft.errors import InputError
+from foredraft.server.http.failures import ApiError
+from foredraft.server.http.request_log import log
+from foredraft.server.models.driver import Driver
+from foredraft.server.models.listing import Listing
+from foredraft.server.models.loaded_model import LoadedModel, Reservation
+from foredraft.server.models.loader import MakeRoom
+
+Ticket = Future[LoadedModel]
+
+_RETRY_SECONDS = 30  # after a load has failed, so that a damaged model does not keep driving others out
+_LONGEST_WAIT = 3600
+
+
+class _Unwanted(BaseException):
+    """Everyone who waited for a model has gone. No handler in the loader should take it for a failure."""
+
+
+class ModelPool:
+    def __init__(
+        self, load: Callable[[Listing, MakeRoom], LoadedModel], driver: Driver, max_waiting: int
+    ) -> None:
+        self._load, self._driver, self._max_waiting = load, driver, max_waiting
+        self._changed = threading.Condition()  # guards what follows, and is never held for long
+        self._loaded: dict[Listing, LoadedModel] = {}
+        self._leaving: set[LoadedModel] = set()  # they take no new requests, as a load needs their memory
+        self._waiting: dict[Ticket, Listing] = {}  # oldest first
+        self._failed: dict[Listing, tuple[float, str]] = {}  # when, and why
+        self._stopping = False
+        self._closing = threading.Lock()
+        self.loads = 0
+        self._thread = threading.Thread(target=self._run, name="foredraft-loader", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
+        self._thread.join()
+
+    @asynccontextmanager
+    async def hold(self, listing: Listing, keep_alive: float | None = None) -> AsyncIterator[LoadedModel]:
+        """The model stays for the block, and then `keep_alive` seconds. A failed load is an InputError."""
+        ticket = Ticket()
+        with self._changed:
+            when, why = self._failed.get(listing, (0.0, ""))
+            if why and time.monotonic() < when + _RETRY_SECONDS:
+                raise InputError(why)
+            self._waiting[ticket] = listing
+            self._admit()
+            crowded = len(self._waiting) > self._max_waiting
+        try:
+            if crowded:
+                raise ApiError(429, "too many requests are waiting for models; try again", code="queue_full")
+            model = await asyncio.wrap_future(ticket)
+            if listing.named or keep_alive is not None:
+                model.keep_alive = float("inf") if listing.named or keep_alive is None else keep_alive
+            yield model
+        finally:
+            with self._changed:
+                if not self._waiting.pop(ticket, None) and not ticket.cancelled() and not ticket.exception():
+                    ticket.result().holders -= 1
+                    ticket.result().last_used = time.monotonic()
+                self._changed.notify_all()
+
+    def unload(self, listing: Listing) -> None:
+        """As soon as no request is using it."""
+        with self._changed:
+            for model in self._loaded.values():
+                if model.name == listing.name:  # in whichever version
+                    model.keep_alive = 0
+            self._changed.notify_all()
+
+    def loaded(self) -> dict[Listing, LoadedModel]:
+        with self._changed:
+            return {
+                listing: own for listing, own in self._loaded.items() if own.holders or seconds_left(own) > 0
+            }
+
+    @contextmanager
+    def inspecting(self) -> Iterator[dict[Listing, LoadedModel]]:
+        """The loaded models, of which none is closed during the block. For worker threads."""
+        with self._closing:
+            yield self.loaded()
+
+    def add(self, load: Callable[[MakeRoom], LoadedModel], wanted: Listing | None = None) -> LoadedModel:
+        """Loads on the calling thread. The load is given up if no request waits for `wanted` any more."""
+        model = load(partial(self._make_room, wanted))
+        with self._changed:
+            self.unload(model.listing)  # an older version, which no request can ask for
+            self._loaded[model.listing], model.last_used = model, time.monotonic()
+            self.loads += 1
+            self._admit()
+        return model
+
+    def _admit(self) -> None:
+        """Hands each waiting request its model, if that is ready."""
+        for ticket, listing in list(self._waiting.items()):
+            model = self._loaded.get(listing)
+            if model and model not in self._leaving:
+                del self._waiting[ticket]
+                if ticket.set_running_or_notify_cancel():
+                    model.holders += 1
+                    ticket.set_result(model)
+        self._changed.notify_all()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                while not (self._stopping or self._waiting) and (pause := self._until_expiry()) > 0:
+                    self._changed.wait(pause)
+                if self._stopping:
+                    return
+            self._close(self._take_expired(), "it was idle")
+            with self._changed:
+                wanted = next(iter(self._waiting.values()), None)
+            if wanted:
+                self._load_for_waiting(wanted)
+            gc.collect()  # a tokenizer takes tens of megabytes, and may hang in a cycle
+
+    def _until_expiry(self) -> float:
+        return min([_LONGEST_WAIT, *(seconds_left(own) for own in self._loaded.values() if not own.holders)])
+
+    def _take_expired(self) -> list[LoadedModel]:
+        with self._changed:
+            expired = [own for own in self._loaded.values() if not own.holders and seconds_left(own) <= 0]
+            return [self._loaded.pop(own.listing) for own in expired]
+
+    def _load_for_waiting(self, listing: Listing) -> None:
+        started = time.perf_counter()
+        try:
+            model = self.add(partial(self._load, listing), listing)
+        except _Unwanted:
+            log.info("%s was not loaded, as its requests had gone", listing.name)
+        except Exception as error:
+            expected = isinstance(error, InputError)
+            log.error("%s cannot be loaded: %s", listing.name, error, exc_info=not expected)
+            self._refuse(listing, str(error) if expected else "the server's log has the cause")
+        else:
+            seconds, gigabytes = time.perf_counter() - started, model.memory.size / 1e9
+            log.info("loaded %s in %.1fs, with %.2f GB reserved", model.name, seconds, gigabytes)
+
+    def _refuse(self, listing: Listing, why: str) -> None:
+        with self._changed:
+            now = time.monotonic()
+            recent = {own: entry for own, entry in self._failed.items() if now < entry[0] + _RETRY_SECONDS}
+            self._failed = recent | {listing: (now, why)}
+            for ticket in [ticket for ticket, own in self._waiting.items() if own == listing]:
+                del self._waiting[ticket]
+                if ticket.set_running_or_notify_cancel():
+                    ticket.set_exception(InputError(why))
+
+    def _make_room(self, wanted: Listing | None, needed: Reservation) -> None:
+        with self._changed:
+            try:
+                while True:
+                    if self._stopping or (wanted and wanted not in self._waiting.values()):
+                        raise _Unwanted
+                    going = self._in_the_way(needed)
+                    if not any(own.holders for own in going):
+                        break
+                    self._leaving.update(going)
+                    self._changed.wait()
+                for model in going:
+                    del self._loaded[model.listing]
+            finally:
+                self._leaving.clear()
+                self._admit()
+        self._close(going, "its memory was needed")
+
+    def _in_the_way(self, needed: Reservation) -> list[LoadedModel]:
+        """The models to unload for this to fit: idle ones first, and of those the longest unused."""
+        others = [own for own in self._loaded.values() if own.memory.device == needed.device]
+        others.sort(
+            key=lambda own: (own.holders > 0, own not in self._leaving, own.listing.named, own.last_used)
+        )
+        excess, going = needed.size + sum(own.memory.size for own in others) - needed.budget, []
+        while excess > 0 and others:
+            going.append(others.pop(0))
+            excess -= going[-1].memory.size
+        for model in going[-2::-1]:  # a large one may have made the smaller ones before it needless
+            if excess + model.memory.size <= 0:
+                going.remove(model)
+                excess += model.memory.size
+        return going
+
+    def _close(self, models: Sequence[LoadedModel], why: str) -> None:
+        for model in models:
+            self._driver.flush()  # the last of its requests may still be in a pass
+            try:
+                with self._closing:
+                    model.engine.close()
+            except Exception:  # this thread must live on
+                log.exception("%s did not close cleanly", model.name)
+            log.info("unloaded %s, as %s", model.name, why)
+
+
+def seconds_left(model: LoadedModel) -> float:
+    """Until it is unloaded, if no request comes. One that was loaded on demand goes once its engine fails."""
+    if model.failure and not model.listing.named:
+        return 0
+    return model.keep_alive - (0 if model.holders else time.monotonic() - model.last_used)

@@ -1,0 +1,36 @@
+"""Keeps a conversation on Ollama's routes within its context, as that API promises."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from foredraft.server.settings import MAX_CHARACTERS_A_TOKEN, MAX_MESSAGES
+from foredraft.text.truncation import drop_old_turns
+
+_REPLY_ROOM = 512  # tokens, or a quarter of a short context
+
+
+def prompt_limit(num_ctx: int, context_length: int) -> int:
+    """A reply may run past `num_ctx`, but not past the model's context, so some of that is kept for it."""
+    return min(num_ctx, context_length - min(_REPLY_ROOM, context_length // 4))
+
+
+def latest_turns(messages: Sequence[Any], count_tokens: Callable[[list[Any]], int], limit: int) -> list[Any]:
+    """Megabytes of old turns are dropped by their characters first, which spares tokenizing them."""
+    most = MAX_CHARACTERS_A_TOKEN // 2 * max(limit, _REPLY_ROOM)
+    least = most // MAX_MESSAGES + 1  # for each message and call, so that not too many stay either
+
+    def characters(turns: list[Any]) -> int:
+        calls = [call for message in turns for call in message.get("tool_calls", ())]
+        return sum(map(text_length, turns)) + len(str(calls)) + least * (len(turns) + len(calls))
+
+    return drop_old_turns(drop_old_turns(messages, characters, most), count_tokens, limit)
+
+
+def latest_tokens(earlier: Sequence[int], room: int) -> Sequence[int]:
+    """Of /api/generate's `context`. The client sends back what is kept, so half of the room lasts long."""
+    return earlier if len(earlier) <= room else earlier[len(earlier) - max(room, 0) // 2 :]
+
+
+def text_length(message: Any) -> int:
+    content = message["content"]
+    return len(content) if isinstance(content, str) else sum(len(part.get("text", "")) for part in content)
