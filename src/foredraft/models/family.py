@@ -138,10 +138,9 @@ class Decoder(Generic[Value]):
             inputs[len(self.layers) + 1] = self.norm(x)
         return x, [inputs[index] for index in captures]
 
-    def output_layer(self, rows: Tensor) -> Callable[[Value], Value]:
-        """From the last layer's output to logits. `rows` is `tables.output`, or some of it."""
-        linear, cap = self.ops.linear([rows], sensitive=True), self._soft_cap
-        if cap:
+    def output_layer(self, linear: Callable[[Value], Value]) -> Callable[[Value], Value]:
+        """From the last layer's output to logits. `linear` applies `tables.output`, or some of its rows."""
+        if cap := self._soft_cap:
             return lambda hidden: self.ops.soft_cap(linear(self.norm(hidden)), cap)
         return lambda hidden: linear(self.norm(hidden))
 
@@ -185,7 +184,7 @@ class ModelConfig(ABC):
     def shapes(self) -> "ShapeTracer":
         shapes = ShapeTracer()
         model = self.build(cast(Ops[None], shapes), _Placeholders("", []))
-        model.output_layer(model.tables.output)
+        shapes.linear([model.tables.output], sensitive=True)
         return shapes
 
 

@@ -9,7 +9,7 @@ from foredraft.backends.runners.runner import Runner
 from foredraft.backends.scores import LazyScores, SubsetScores
 from foredraft.cache.paged import slots_of
 from foredraft.cache.pages import PagedSequence
-from foredraft.checkpoints.weights import Tensor, Weights
+from foredraft.checkpoints.weights import Weights
 from foredraft.decoding.protocols import HotScores, Scores
 from foredraft.models.family import ModelConfig
 from foredraft.models.heads.assistant import SharedKV, shared_kv_of
@@ -31,13 +31,15 @@ class TargetRunner(Runner):
     ) -> None:
         super().__init__(device, config, cache_tokens, len(captures))
         self.ops = device.ops(weight_format)
+        # A matrix is in memory twice while it is packed, so the largest goes first, while there is room.
+        output = self.ops.linear([config.tables(weights).output], sensitive=True)
         self._model = model = config.build(self.ops, weights)
         self.config, self.tables, self._captures = config, model.tables, captures
         self.vocab_size, self.context_length = config.vocab_size, min(config.context_length, cache_tokens)
         self._rope = config.attention[0].rope
         self.short_context = self._rope.short_context
         weights.refuse_unused(harmless_suffixes=("rotary_emb.inv_freq",))
-        self._output = self._compile_output(model.tables.output)
+        self._output = self._compile_output(output)
         cache = self.cache
 
         def body(embeddings: Value) -> list[Value]:
@@ -76,7 +78,8 @@ class TargetRunner(Runner):
     @cached_property
     def _hot_output(self) -> Callable[[Array], Array]:
         assert self.hot_vocabulary is not None
-        return self._compile_output(self.tables.output.rows(self.hot_vocabulary))
+        rows = self.tables.output.rows(self.hot_vocabulary)
+        return self._compile_output(self.ops.linear([rows], sensitive=True))
 
-    def _compile_output(self, rows: Tensor) -> Callable[[Array], Array]:
-        return compile_rowwise(self.device, self._model.output_layer(rows), self.config.hidden_size)
+    def _compile_output(self, linear: Callable[[Value], Value]) -> Callable[[Array], Array]:
+        return compile_rowwise(self.device, self._model.output_layer(linear), self.config.hidden_size)
