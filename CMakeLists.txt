@@ -80,7 +80,7 @@ if(architectures MATCHES "x86_64|AMD64|amd64")
   else()
     set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl)
     if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)  # GCC 12 warns about its own intrinsics
-      list(APPEND avx512 -Wno-maybe-uninitialized)
+      list(APPEND avx512 -Wno-maybe-uninitialized -Wno-uninitialized)
     endif()
     add_isa(avx512 ${avx512})
     add_isa(avx512_vnni ${avx512} -mavx512vnni)

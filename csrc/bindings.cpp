@@ -54,7 +54,7 @@ struct BoundProgram {
 };
 
 void pack(Matrix* self, Processor& processor, const std::vector<Dense<const uint8_t, 2>>& parts, Dtype dtype,
-          Format format, const Dense<uint8_t, 1>& storage) {
+          Format format, const Dense<uint8_t, 1>& storage, const Dense<const uint16_t, 1>& grid) {
   require(!parts.empty(), "a matrix needs weights");
   const size_t row_bytes = parts[0].shape(1);
   const Storage stored = kStorages[int(dtype)];
@@ -67,7 +67,7 @@ void pack(Matrix* self, Processor& processor, const std::vector<Dense<const uint
   require(storage.size() >= Matrix::bytes_for(side(channels.size()), inputs, format),
           "the storage is too small");
   Unlocked unlocked;
-  new (self) Matrix(processor, channels, dtype, inputs, format, storage.data());
+  new (self) Matrix(processor, channels, dtype, inputs, format, storage.data(), {grid.data(), grid.size()});
 }
 
 void top_k_rows(const Processor& processor, const Rows& logits, const std::vector<int>& rows,
@@ -287,7 +287,7 @@ NB_MODULE(_kernels, module) {
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", pack, "processor"_a, "parts"_a.noconvert(), "dtype"_a, "format"_a,
-           "storage"_a.noconvert(), nb::keep_alive<1, 6>())
+           "storage"_a.noconvert(), "grid"_a.noconvert(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
       .def_static("bytes_for", Matrix::bytes_for)
       .def_ro("outputs", &Matrix::outputs);
 

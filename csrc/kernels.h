@@ -32,13 +32,14 @@ struct Kernels {
   AttentionKernels attention;
 
   // `rows` are kTile channels. Returns false if a weight is not finite, or far too large.
-  bool (*pack_tile)(const void* const* rows, Dtype dtype, int inputs, Format format, uint8_t* tile);
+  bool (*pack_tile)(const void* const* rows, Dtype dtype, const uint16_t* grid, int inputs, Format format,
+                    uint8_t* tile);
   // Rounds a row, or with `remainder` what that rounding leaves out, into blocks `stride` bytes apart.
   void (*prepare)(const float* row, bool remainder, int inputs, Format format, uint8_t* prepared,
                   size_t stride);
   // prepared: [blocks][count], sums: [count][kTile]
-  void (*multiply_tile)(const uint8_t* tile, int blocks, Format format, const uint8_t* prepared, int count,
-                        size_t prefetch_distance, float* sums);
+  void (*multiply_tile)(const uint8_t* tile, int blocks, Format format, const uint16_t* grid,
+                        const uint8_t* prepared, int count, size_t prefetch_distance, float* sums);
 
   void (*rms_norm)(const float* x, const float* weight, int width, float epsilon, float* out);
   void (*elementwise)(Formula formula, const float* x, const float* y, float constant, int width, float* out);

@@ -20,11 +20,13 @@ void add(float* __restrict to, const float* __restrict from, int width) {
 size_t Matrix::bytes_for(int outputs, int inputs, Format format) {
   require(outputs >= 1 && inputs >= 1 && outputs <= 1 << 24 && inputs <= 1 << 24,
           "a matrix's sides must be from 1 to 2^24");
-  return size_t(ceil_div(outputs, kTile)) * ceil_div(inputs, kBlock) * kLayouts[int(format)].block_bytes();
+  const Layout& layout = kLayouts[int(format)];
+  const size_t superblocks = ceil_div(inputs, kBlock * layout.superblock.blocks);
+  return ceil_div(outputs, kTile) * superblocks * layout.superblock_bytes();
 }
 
 Matrix::Matrix(Processor& processor, const std::vector<const void*>& channels, Dtype dtype, int inputs,
-               Format format, uint8_t* storage)
+               Format format, uint8_t* storage, std::span<const uint16_t> grid)
     : kernels(&processor.kernels),
       outputs(int(channels.size())),
       inputs(inputs),
@@ -32,18 +34,21 @@ Matrix::Matrix(Processor& processor, const std::vector<const void*>& channels, D
       blocks_(ceil_div(inputs, kBlock)),
       format_(format),
       tile_bytes_(bytes_for(kTile, inputs, format)),
-      storage_(storage) {
+      storage_(storage),
+      grid_(grid.data()) {
   const Storage stored = kStorages[int(dtype)];
   const Layout layout = kLayouts[int(format)];
   require(format == stored.format || (stored.weights == 1 && (layout.rotated || !layout.quantized())),
           "that format cannot hold these weights");
   require(inputs % stored.weights == 0, "a row must be whole blocks");
+  require(int(grid.size()) == stored.grid_entries, "the grid has the wrong number of entries");
   std::vector<const void*> padded = channels;
   padded.resize(tiles_ * kTile, channels[0]);
   std::atomic<bool> finite = true;
   auto lock = processor.acquire();
   processor.pool.run(tiles_, [&](int tile, int) {
-    if (!kernels->pack_tile(&padded[tile * kTile], dtype, inputs, format, storage + tile * tile_bytes_)) {
+    if (!kernels->pack_tile(&padded[tile * kTile], dtype, grid_, inputs, format,
+                            storage + tile * tile_bytes_)) {
       finite = false;
     }
   });
@@ -82,8 +87,9 @@ void Matrix::apply(Processor& processor, const Pass& pass, const Buffer& x, cons
     const int tile = task % tiles_, begin = start_of(task / tiles_), end = start_of(task / tiles_ + 1);
     const size_t first = first_term[begin], terms = first_term[end] - first;
     alignas(64) float sums[2 * kPieceRows][kTile];
-    kernels->multiply_tile(storage_ + tile * tile_bytes_, blocks_, format_, prepared + unit * blocks_ * first,
-                           terms, processor.prefetch_distance(format_, terms), sums[0]);
+    kernels->multiply_tile(storage_ + tile * tile_bytes_, blocks_, format_, grid_,
+                           prepared + unit * blocks_ * first, terms,
+                           processor.prefetch_distance(format_, terms), sums[0]);
     const int channel = tile * kTile, width = std::min(kTile, outputs - channel);
     auto finish = [&]<int Width>() {
       for (int row = begin; row < end; ++row) {

@@ -16,9 +16,10 @@ class Matrix {
  public:
   static size_t bytes_for(int outputs, int inputs, Format format);
 
-  // `channels` points to each output channel's `inputs` weights.
+  // `channels` points to each output channel's `inputs` weights. A type with a grid needs its entries, which
+  // the caller owns too.
   Matrix(Processor& processor, const std::vector<const void*>& channels, Dtype dtype, int inputs,
-         Format format, uint8_t* storage);
+         Format format, uint8_t* storage, std::span<const uint16_t> grid = {});
 
   // out = x times the transposed matrix, plus the bias and the residual where given.
   // `scratch` is resized as needed and kept by the caller between calls. The steps `before` run on
@@ -35,6 +36,7 @@ class Matrix {
   const Format format_;
   const size_t tile_bytes_;
   uint8_t* const storage_;
+  const uint16_t* const grid_;
 };
 
 }  // namespace foredraft

@@ -25,6 +25,7 @@ struct X86 {
     const bool fma = first.c >> 12 & 1, f16c = first.c >> 29 & 1;
     const bool avx512_f = seventh.b >> 16 & 1, avx512_bw = seventh.b >> 30 & 1, avx512_vl = seventh.b >> 31;
     amd = leaf(0, 0).b == signature_AMD_ebx;
+    zen5 = amd && 0xf + (first.a >> 20 & 0xff) >= 0x1a;  // by its family, or any later one
     avx2 = (saved & 6) == 6 && (seventh.b >> 5 & 1) && fma && f16c;
     avx512 = avx2 && saves_avx512 && avx512_f && avx512_bw && avx512_vl;
     avx512_vnni = seventh.c >> 11 & 1, avx512_bf16 = more.a >> 5 & 1, avx_vnni = more.a >> 4 & 1;
@@ -44,7 +45,7 @@ struct X86 {
     return found;
   }
 
-  bool amd, avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16;
+  bool amd, zen5, avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16;
 };
 
 const X86 cpu;
@@ -71,10 +72,15 @@ std::vector<const Kernels*> supported_kernels() {
 
 size_t Processor::prefetch_distance([[maybe_unused]] Format format, [[maybe_unused]] int rows) const {
 #if defined(__x86_64__)
+  // On Zen 5, half of this makes one row of Q4_K a fifth slower, and Zen 4's short distance makes q8 40%
+  // slower.
+  if (cpu.zen5 && &kernels == &kAvx512Bf16) return 8192;
   // While reading is the limit, Zen 4's own prefetcher does best if it sees one stream. A second one, far
-  // ahead, slows q8 by up to a quarter and bf16 by half.
-  const bool reads_in_order = &kernels == &kAvx512Bf16;
-  if (reads_in_order && cpu.amd && rows + 2 <= kLayouts[int(format)].bits) return 320;
+  // ahead, slows q8 by up to a quarter and bf16 by half. Superblocks break the stride: on Zen 5 the short
+  // distance doubles their time.
+  const Layout& layout = kLayouts[int(format)];
+  const bool reads_in_order = &kernels == &kAvx512Bf16 && !layout.has_superblocks();
+  if (reads_in_order && cpu.amd && rows + 2 <= layout.bits) return 320;
   // On Zen 3, one or two rows are a tenth slower from twice as far, and more rows from half as far.
   if (&kernels == &kAvx2 && cpu.amd) return rows <= 2 ? 1408 : 2560;
 #endif

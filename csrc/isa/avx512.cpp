@@ -3,6 +3,7 @@
 #include <immintrin.h>
 #endif
 
+#define HAS_WIDE_LOOK_UP
 constexpr int kLanes = 16;
 #include "../kernels/vector.h"
 
@@ -28,6 +29,20 @@ INLINE Floats bf16_dot(Floats total, Words w, Words x) {
 
 INLINE Words look_up(Table table, Words indices) {
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(table)), __m512i(indices)));
+}
+
+// Each half of a word becomes that entry of the table. One permutation reaches 64 entries, and each further
+// bit of the index chooses between two results.
+template <int Entries>
+INLINE Words look_up_halves(const uint16_t* table, Words indices) {
+  const __m512i at = __m512i(indices);
+  if constexpr (Entries == 64) {
+    return Words(_mm512_permutex2var_epi16(load<__m512i>(table), at, load<__m512i>(table + 32)));
+  } else {
+    return Words(_mm512_mask_blend_epi16(_mm512_test_epi16_mask(at, _mm512_set1_epi16(Entries / 2)),
+                                         __m512i(look_up_halves<Entries / 2>(table, indices)),
+                                         __m512i(look_up_halves<Entries / 2>(table + Entries / 2, indices))));
+  }
 }
 
 #ifdef HAS_VNNI

@@ -13,9 +13,10 @@ namespace {
 struct alignas(64) ByteBlock {
   int8_t levels[kBlock];
   float scale;
-  uint32_t multiple;   // of `scale`, in both halves, where the scale is the whole row's
-  float sum;           // of the rounded values; where the scale is the row's, in units of that
-  uint32_t starts[2];  // for each of the weights' scales, what cancels their zero point
+  uint32_t multiple;  // of `scale`, in both halves, where the scale is the whole row's
+  // For each of the weights' scales:
+  float sums[2];       // of the rounded values; where the scale is the row's, in units of that
+  uint32_t starts[2];  // what cancels the weights' zero point
 };
 
 struct RealBlock {
@@ -38,13 +39,23 @@ struct Sums {
   static constexpr bool by_length = kSumsIn16Bits && layout.rotated && layout.bits > 5;
   // Whole bytes that are not rotated are widened after every four products.
   static constexpr bool by_fours = kSumsIn16Bits && !layout.rotated && layout.zero == 128;
+  // A grid's largest multiple is its zero point. Where that is large, the activations' total size is limited.
+  static constexpr bool by_total = kSumsIn16Bits && layout.has_grid() && layout.zero > 16;
   // Widening multiplies anyway, so it applies a block's step, as a multiple of one scale for the row.
   static constexpr bool by_row = kSumsIn16Bits && !by_fours;
 };
 
+// The sums of the values that go to a lane's low half and to its high half: the larger of the two.
+INLINE float larger_half_sum(Floats x) {
+  x += exchange<1>(x);
+  if constexpr (kLanes > 4) x += exchange<4 % kLanes>(x);
+  if constexpr (kLanes > 8) x += exchange<8 % kLanes>(x);
+  return larger(x[0], x[2]);
+}
+
 // The finest step that the dot product allows.
 template <Format format>
-INLINE float step_of(const Floats (&x)[kBlockVectors]) {
+INLINE float step_of(const Floats (&x)[kBlockVectors], [[maybe_unused]] int zero) {
   Floats most = {};
   if constexpr (Sums<format>::by_fours) {
     // Weights are at most 255, so the positive levels among inputs 2i, 2i + 1, 2i + 16 and 2i + 17 may total
@@ -62,10 +73,13 @@ INLINE float step_of(const Floats (&x)[kBlockVectors]) {
       most = larger(most, magnitude(vector + exchange<1>(vector)));  // a pair's sum saturates, not wraps
       squares = multiply_add(vector, vector, squares);
     }
-    squares += exchange<1>(squares);
-    if constexpr (kLanes > 4) squares += exchange<4 % kLanes>(squares);
-    if constexpr (kLanes > 8) squares += exchange<8 % kLanes>(squares);
-    return larger(lane_max(most) / 127, __builtin_sqrtf(larger(squares[0], squares[2])) / kActivationLength);
+    return larger(lane_max(most) / 127, __builtin_sqrtf(larger_half_sum(squares)) / kActivationLength);
+  }
+  if constexpr (Sums<format>::by_total) {
+    const float limit = 32767.f / zero - 9;  // rounding adds up to half to each of 16 levels
+    Floats sizes = {};
+    UNROLL for (Floats vector : x) sizes += magnitude(vector);
+    return larger(lane_max(most) / 127, larger_half_sum(sizes) / limit);
   }
   return lane_max(most) / 127;
 }
@@ -76,13 +90,13 @@ constexpr Words half_shifts(std::integer_sequence<int, Lane...>) {
 }
 
 template <Format format>
-INLINE void quantize_block(Floats (&x)[kBlockVectors], bool remainder, float unit, ByteBlock& out) {
+INLINE void quantize_block(Floats (&x)[kBlockVectors], bool remainder, float unit, int zero, ByteBlock& out) {
   using Sum = Sums<format>;
   if constexpr (Sum::layout.rotated) hadamard(x);
   int multiple = 1;
   float step, inverse;
   auto choose_step = [&]() ALWAYS_INLINE {
-    step = step_of<format>(x);
+    step = step_of<format>(x, zero);
     if constexpr (Sum::by_row) multiple = int(smaller(step / unit, 32766.f)) + 1, step = unit * multiple;
     inverse = step > 1e-30f ? 1 / step : 0;
   };
@@ -105,9 +119,9 @@ INLINE void quantize_block(Floats (&x)[kBlockVectors], bool remainder, float uni
     }
     const uint32_t both = lane_sum(total << half_shifts(std::make_integer_sequence<int, kLanes>{}));
     const int low = int16_t(both), high = int16_t((both - low) >> 16);
-    const uint32_t zero = -Sum::zero;
-    out.starts[part] = Sum::by_row ? (zero * low & 0xffff) | zero * high << 16 : zero * (low + high);
-    out.sum = float(low + high) * (Sum::by_row ? multiple : step);
+    const uint32_t minus = -zero;
+    out.starts[part] = Sum::by_row ? (minus * low & 0xffff) | minus * high << 16 : minus * (low + high);
+    out.sums[part] = float(low + high) * (Sum::by_row ? multiple : step);
   }
 }
 
@@ -135,20 +149,53 @@ NEVER_INLINE float length_of(const float* row, int width) {
   return __builtin_sqrtf(lane_sum(total));
 }
 
-void prepare(const float* row, bool remainder, int inputs, Format format, uint8_t* prepared, size_t stride) {
-  with_format(format, [&]<Format F>() {
-    // No step exceeds the row's length over 127, or eight times that once rotated.
-    const float unit =
-        Sums<F>::by_row ? length_of(row, inputs) * (Sums<F>::layout.rotated ? 8 : 1) / (126 * 32767.f) : 0;
-    for (int at = 0; at < inputs; at += kBlock, prepared += stride) {
-      Floats x[kBlockVectors];
+// Two of a grid's entries share a word, and are split into nibbles as they lie. This is the input that then
+// has the given place in its block. Inputs stay within their 16, and so under their scale.
+constexpr int grid_input(int entry_weights, int place) {
+  const int byte = place % 4, nibble = place / 4 % 2, line = place / 8, lines_per_entry = entry_weights / 4;
+  const int entry = line / lines_per_entry * 2 + byte / 2;
+  return entry * entry_weights + (byte % 2 * 2 + nibble) * lines_per_entry + line % lines_per_entry;
+}
+
+template <int EntryWeights>
+NEVER_INLINE void put_in_grid_order(const float* __restrict block, float* __restrict out) {
+  UNROLL for (int place = 0; place < kBlock; ++place) out[place] = block[grid_input(EntryWeights, place)];
+}
+
+template <Format format>
+NEVER_INLINE void prepare_as(const float* row, bool remainder, int inputs, int zero, int entry_weights,
+                             uint8_t* prepared, size_t stride) {
+  using Sum = Sums<format>;
+  // No step exceeds the row's length over 127, or eight times that once rotated.
+  const float unit =
+      Sum::by_row ? length_of(row, inputs) * (Sum::layout.rotated ? 8 : 1) / (126 * 32767.f) : 0;
+  for (int at = 0; at < inputs; at += kBlock, prepared += stride) {
+    Floats x[kBlockVectors];
+    if (entry_weights) {
+      float ordered[kBlock];
+      (entry_weights == 4 ? put_in_grid_order<4> : put_in_grid_order<8>)(row + at, ordered);
+      UNROLL for (int v = 0; v < kBlockVectors; ++v) x[v] = load<Floats>(ordered + v * kLanes);
+    } else {
       UNROLL for (int v = 0; v < kBlockVectors; ++v) x[v] = load_within(row, at + v * kLanes, inputs);
-      if constexpr (Sums<F>::layout.quantized()) {
-        quantize_block<F>(x, remainder, unit, *reinterpret_cast<ByteBlock*>(prepared));
-      } else {
-        round_block<F>(x, remainder, *reinterpret_cast<RealBlock*>(prepared));
-      }
     }
+    if constexpr (Sum::layout.quantized()) {
+      quantize_block<format>(x, remainder, unit, zero, *reinterpret_cast<ByteBlock*>(prepared));
+    } else {
+      round_block<format>(x, remainder, *reinterpret_cast<RealBlock*>(prepared));
+    }
+  }
+}
+
+// All that prepare_as takes from its format.
+template <Format F>
+using RoundingKey =
+    std::integer_sequence<int, Sums<F>::layout.quantized() ? -1 : int(F), Sums<F>::layout.rotated,
+                          Sums<F>::layout.scales, Sums<F>::by_length, Sums<F>::by_fours, Sums<F>::by_total>;
+
+void prepare(const float* row, bool remainder, int inputs, Format format, uint8_t* prepared, size_t stride) {
+  with_format(format, [&]<Format F>() ALWAYS_INLINE {
+    prepare_as<first_alike<RoundingKey, F>()>(row, remainder, inputs, Sums<F>::zero,
+                                              Sums<F>::layout.grid.weights, prepared, stride);
   });
 }
 

@@ -8,6 +8,11 @@ namespace {
 
 constexpr int kLines = kBlock / 4;  // of unpacked levels, four inputs to a word
 
+struct Block {
+  const uint8_t* lines;
+  const float* scales;  // [scale or min][kTile], or null if they follow the lines in 16 bits
+};
+
 INLINE Words splat_word(const void* from) { return load<uint32_t>(from) + Words{}; }
 
 // Stops the compiler from reordering loads, or regrouping a sum, which takes more registers than AVX2 has.
@@ -18,31 +23,59 @@ INLINE void pin([[maybe_unused]] Vector& x) {
 #endif
 }
 
+// Where some bits of four levels lie: in each byte of a line, `width` bits from bit `shift`.
+struct Field {
+  int line, shift, width;
+
+  constexpr uint32_t mask() const { return ((1u << width) - 1) * 0x01010101; }
+};
+
+// The low bits of inputs 4i to 4i + 3, and what remains of them. Most levels need only a shift and a mask.
+INLINE constexpr Field low_field(int bits, int i) {
+  if (bits == 3) return i < 6 ? Field{i / 2, i % 2 * 3, 3} : Field{i - 6, 6, 2};
+  const int width = bits == 5 || bits == 6 ? 4 : bits;
+  return {i * width / 8, i * width % 8, width};
+}
+
+INLINE constexpr Field high_field(int bits, int i) {
+  if (bits == 3 && i >= 6) return {2, i, 1};
+  if (bits == 5 || bits == 6) return {4 + i * (bits - 4) / 8, i * (bits - 4) % 8, bits - 4};
+  return {0, 0, 0};
+}
+
 // The levels of inputs 4i to 4i + 3, as bytes. line(n) gives a vector of the block's nth line.
 template <Format format, class Line>
 INLINE Words levels_of(int i, const Line& line) {
   constexpr Layout layout = kLayouts[int(format)];
-  // Moves bit `bit` of each byte to bit 4.
-  auto to_fifth = [](Words x, int bit) ALWAYS_INLINE { return bit < 4 ? x << (4 - bit) : x >> (bit - 4); };
-  Words levels = layout.bits == 8 ? line(i) : line(i % 4) >> (i / 4 * 4) & 0x0f0f0f0f;
-  if constexpr (layout.bits == 5) levels |= to_fifth(line(4), i) & 0x10101010;
-  if constexpr (layout.bits == 6) levels |= to_fifth(line(4 + i / 4), i % 4 * 2) & 0x30303030;
-  if constexpr (format == Format::iq4 || format == Format::fp4) {
-    Table table;
-    __builtin_memcpy(&table, layout.table, sizeof table);
-    levels = look_up(table + uint8_t(Sums<format>::zero), levels);
+  if constexpr (layout.bits == 8) return line(i);
+  const Field low = low_field(layout.bits, i), high = high_field(layout.bits, i);
+  Words levels = line(low.line) >> low.shift & low.mask();
+  if (high.width) {
+    const int up = low.width - high.shift;
+    levels |= (up > 0 ? line(high.line) << up : line(high.line) >> -up) & high.mask() << low.width;
+  }
+  if constexpr (layout.has_table()) {
+    levels = look_up(load<Table>(&kLayouts[int(format)].table) + uint8_t(Sums<format>::zero), levels);
   }
   return levels;
 }
 
-// A scale, and what follows it: a second scale, or the min of the levels less their zero point.
+// The kernels take the zero point from the levels, so a min must give it back.
 template <Format format>
-INLINE void read_scales(const uint8_t* block, int channel, Floats& scale, Floats& second) {
+INLINE Floats centred_min(Floats min, Floats scale) {
+  constexpr int zero = kLayouts[int(format)].zero;
+  return zero ? min + scale * float(zero) : min;
+}
+
+// The nth of a block's scales, which its mins follow.
+template <Format format, bool InFloats = kLayouts[int(format)].has_superblocks()>
+INLINE Floats scale_of(const Block& block, int n, int channel) {
   constexpr Layout layout = kLayouts[int(format)];
-  const uint8_t* halves = block + layout.bits * kLine + 2 * channel;
-  scale = layout.rotated ? widen_bf16(halves) : widen_f16(halves);
-  second = layout.scales == 2 || layout.min ? widen_f16(halves + 2 * kTile) : Floats{};
-  if constexpr (layout.min && layout.zero) second += scale * float(layout.zero);
+  if constexpr (InFloats) return load<Floats>(block.scales + n * kTile + channel);
+  const uint8_t* halves = block.lines + layout.bits * kLine + 2 * channel;
+  if constexpr (layout.rotated) return widen_bf16(halves);
+  const Floats value = widen_f16(halves + 2 * kTile * n);
+  return n < layout.scales ? value : centred_min<format>(value, widen_f16(halves));
 }
 
 // The float weights of input i.

@@ -3,13 +3,19 @@
 // By bits a weight, the lines of a block hold:
 //   32    input i in line i
 //   16    bf16: inputs 2i and 2i + 1 in line i. f16: input i in half-line i
-//   8     inputs 4i to 4i + 3 in line i
-//   4-6   the low nibbles of those in line i < 4, under those of the inputs 16 later. One more line has
-//         every fifth bit, or two have the fifth and sixth. Scales and mins follow.
+//   1-8   inputs 4i to 4i + 3 in the bytes of a word, where levels.h's `low_field` and `high_field` say.
+//         Scales and mins of 16 bits follow, unless the block is in a superblock.
+//
+// The head of a superblock holds:
+//   - a half-line of f16 factors for the scales, and one for any mins;
+//   - each block's integer scales and then its mins, end to end in a channel's words;
+//   - with a grid, lines with the indices' high bits, in the same bytes as their low bits;
+//   - with a grid, each block's lines of low bits, with indices 0, 2, 1 and 3 in a word, and its line of
+//   signs.
 #pragma once
 
-#include "activations.h"
 #include "gguf_blocks.h"
+#include "levels.h"
 
 namespace foredraft {
 namespace {
@@ -111,20 +117,69 @@ INLINE void quantize_column(Column& x, Levels& out) {
   }
 }
 
-INLINE void store_levels(const Levels& levels, Layout layout, uint8_t* block, int channel) {
-  Words lines[8] = {};
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const Words line = levels.lines[i];
-    if (layout.bits == 8) lines[i] = line;
-    if (layout.bits < 8) lines[i % 4] |= (line & 0x0f0f0f0f) << (i / 4 * 4);
-    if (layout.bits == 5) lines[4] |= (line >> 4 & 0x01010101) << i;
-    if (layout.bits == 6) lines[4 + i / 4] |= (line >> 4 & 0x03030303) << (i % 4 * 2);
+INLINE void add_to_line(uint8_t* lines, int line, Words bits) {
+  store(lines + line * kLine, load<Words>(lines + line * kLine) | bits);
+}
+
+// In these, `block` and `head` point to the first channel's word, and start as zeros.
+template <int Bits>
+INLINE void store_levels(const Levels& levels, uint8_t* block) {
+  UNROLL for (int i = 0; i < kLines; ++i) {
+    const Field low = low_field(Bits, i), high = high_field(Bits, i);
+    add_to_line(block, low.line, (levels.lines[i] & low.mask()) << low.shift);
+    if (high.width) add_to_line(block, high.line, (levels.lines[i] >> low.width & high.mask()) << high.shift);
   }
-  for (int i = 0; i < layout.bits; ++i) store(block + i * kLine + 4 * channel, lines[i]);
-  uint8_t* halves = block + layout.bits * kLine + 2 * channel;
+}
+
+INLINE void store_integer_scales(const Levels& levels, const Layout& layout, int j, uint8_t* head) {
+  const int count = layout.scales_and_mins(), width = layout.superblock.scale_bits;
+  for (int n = 0; width && n < count; ++n) {
+    const int bit = (j * count + n) * width;
+    add_to_line(head, bit / 32, levels.integers[n] << bit % 32);
+    if (bit % 32 + width > 32) add_to_line(head, bit / 32 + 1, levels.integers[n] >> (32 - bit % 32));
+  }
+}
+
+template <int EntryWeights>
+INLINE Words signs_in_grid_order(Words signs) {
+  Words ordered = {};
+  UNROLL for (int place = 0; place < kBlock; ++place) {
+    const int byte = place % 4, nibble = place / 4 % 2, line = place / 8;
+    ordered |= (signs >> grid_input(EntryWeights, place) & 1) << (8 * byte + 4 * nibble + 3 - line);
+  }
+  return ordered;
+}
+
+INLINE void store_indices(const Levels& levels, const Grid& grid, int j, uint8_t* head) {
+  const int first = grid.high_lines() + j * grid.block_lines();
+  for (int n = 0; n < 4 * grid.index_lines(); ++n) {
+    const int shift = n % 2 * 16 + n / 2 % 2 * 8, bit = (j * grid.index_lines() + n / 4) * grid.high_bits();
+    add_to_line(head, first + n / 4, (levels.lines[n] & 0xff) << shift);
+    if (grid.high_bits()) add_to_line(head, bit / 8, levels.lines[n] >> 8 << (shift + bit % 8));
+  }
+  if (grid.shared_sign) return;
+  add_to_line(
+      head, first + grid.index_lines(),
+      grid.weights == 4 ? signs_in_grid_order<4>(levels.signs) : signs_in_grid_order<8>(levels.signs));
+}
+
+// Block j of the superblock at `head`. A lone block is a superblock with an empty head.
+INLINE void store_block(const Levels& levels, const Layout& layout, int j, int channel, uint8_t* head) {
+  uint8_t* block = head + layout.head_bytes() + j * layout.block_bytes();
+  if (layout.has_grid()) {
+    store_indices(levels, layout.grid, j, head + layout.scale_bytes() + 4 * channel);
+  } else {
+    with_count<8>(layout.bits,
+                  [&]<int Bits>() ALWAYS_INLINE { store_levels<Bits>(levels, block + 4 * channel); });
+  }
+  store_integer_scales(levels, layout, j, head + layout.factor_bytes() + 4 * channel);
+  if (j > 0) return;
+  uint8_t* halves = (layout.has_superblocks() ? head : block + layout.bits * kLine) + 2 * channel;
   store(halves,
         layout.rotated ? __builtin_convertvector(Words(levels.scale) >> 16, Halves) : to_f16(levels.scale));
-  if (layout.scales == 2 || layout.min) store(halves + 2 * kTile, to_f16(levels.second));
+  if (layout.min || (layout.scales == 2 && !layout.has_superblocks())) {
+    store(halves + 2 * kTile, to_f16(levels.second));
+  }
 }
 
 INLINE void store_reals(const Column& x, Format format, uint8_t* block, int channel) {
@@ -138,15 +193,17 @@ INLINE void store_reals(const Column& x, Format format, uint8_t* block, int chan
   }
 }
 
-bool pack_tile(const void* const* rows, Dtype dtype, int inputs, Format format, uint8_t* tile) {
+bool pack_tile(const void* const* rows, Dtype dtype, const uint16_t* grid, int inputs, Format format,
+               uint8_t* tile) {
   const Layout layout = kLayouts[int(format)];
   const bool from_levels = layout.quantized() && !layout.rotated;
   Words largest = {};
-  for (int at = 0; at < inputs; at += kBlock, tile += layout.block_bytes()) {
+  for (int at = 0, j = 0; at < inputs; at += kBlock) {
+    if (j == 0 && layout.quantized()) __builtin_memset(tile, 0, layout.superblock_bytes());
     for (int channel = 0; channel < kTile; channel += kLanes) {
-      Levels levels = {{}, {}, {}};
+      Levels levels = {{}, {}, {}, {}, {}};
       if (from_levels) {
-        read_levels(rows + channel, dtype, at, levels);
+        read_levels(rows + channel, dtype, grid, at, levels);
         largest = larger(largest, larger(Words(magnitude(levels.scale)), Words(magnitude(levels.second))));
       } else {
         Column x;
@@ -157,8 +214,9 @@ bool pack_tile(const void* const* rows, Dtype dtype, int inputs, Format format, 
         if (format == Format::q4) quantize_column<Format::q4>(x, levels);
         if (!layout.quantized()) store_reals(x, format, tile, channel);
       }
-      if (layout.quantized()) store_levels(levels, layout, tile, channel);
+      if (layout.quantized()) store_block(levels, layout, j, channel, tile);
     }
+    if (++j == layout.superblock.blocks) j = 0, tile += layout.superblock_bytes();
   }
   const float most = from_levels || format == Format::f16 ? 65504.f : 0x1p60f;  // whose square is finite
   return lane_sum(Ints(largest > Words(splat(most)))) == 0;

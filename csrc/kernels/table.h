@@ -6,7 +6,7 @@
 //   add_products     adds each lane's four byte products, weights unsigned if kByteZero is not 0
 //   kSumsIn16Bits    whether it adds them in pairs to the lane's halves, which `widen` multiplies and sums
 //   multiply_add, widen_f16, widen_bf16, narrow_to_bytes, look_up
-//   bf16_dot with HAS_BF16_DOT, and dot_two_rows with HAS_MATRIX_DOT
+//   bf16_dot with HAS_BF16_DOT, dot_two_rows with HAS_MATRIX_DOT, and look_up_halves with HAS_WIDE_LOOK_UP
 //   HAS_FEW_REGISTERS chooses the other linear kernel
 #pragma once
 

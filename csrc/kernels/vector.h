@@ -14,6 +14,7 @@
 #define INLINE inline ALWAYS_INLINE
 #define NEVER_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace foredraft {
 namespace {
@@ -144,6 +145,16 @@ template <class Body>
 INLINE void with_format(Format format, Body&& body) {
   with_count<kFormats>(int(format) + 1,
                        [&]<int Number>() ALWAYS_INLINE { body.template operator()<Format(Number - 1)>(); });
+}
+
+// The first format whose Key is the same type. Formats share code through it, which keeps compiling quick.
+template <template <Format> class Key, Format format, int Other = 0>
+constexpr Format first_alike() {
+  if constexpr (std::is_same_v<Key<format>, Key<Format(Other)>>) {
+    return Format(Other);
+  } else {
+    return first_alike<Key, format, Other + 1>();
+  }
 }
 
 }  // namespace

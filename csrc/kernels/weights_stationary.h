@@ -4,7 +4,7 @@
 // nothing for a row. The sums wait in the first-level cache, at no cost in arithmetic.
 #pragma once
 
-#include "levels.h"
+#include "superblocks.h"
 
 namespace foredraft {
 namespace {
@@ -65,29 +65,34 @@ INLINE void dot(const Words (&levels)[kVectorsAtOnce][kLines], const ByteBlock& 
 }
 
 template <Format format>
-INLINE void multiply_block(const uint8_t* block, const uint8_t* ahead, const ByteBlock* x, int count,
-                           float* sums) {
+INLINE void multiply_block(Block block, const uint8_t* ahead, const ByteBlock* x, int count, float* sums) {
   constexpr Layout layout = kLayouts[int(format)];
+  constexpr int values = layout.scales_and_mins();
   constexpr size_t share = layout.block_bytes() * kVectorsAtOnce / kTileVectors;
   for (int channel = 0; channel < kTile; channel += kVectorsAtOnce * kLanes, ahead += share) {
     Words levels[kVectorsAtOnce][kLines];
-    Floats scale[kVectorsAtOnce], second[kVectorsAtOnce];
-    unpack<format>(block + 4 * channel, levels);
+    Floats scales[kVectorsAtOnce][values];
+    unpack<format>(block.lines + 4 * channel, levels);
     UNROLL for (int v = 0; v < kVectorsAtOnce; ++v) {
-      read_scales<format>(block, channel + v * kLanes, scale[v], second[v]);
+      UNROLL for (int n = 0; n < values; ++n) {
+        scales[v][n] = scale_of<format>(block, n, channel + v * kLanes);
+      }
     }
     auto add = [&](int row, int v, Ints first, Ints last) ALWAYS_INLINE {
       float* to = sums + row * kTile + channel + v * kLanes;
       Floats sum = load<Floats>(to);
       if constexpr (Sums<format>::by_row) {
-        sum = multiply_add(to_floats(first), scale[v], sum);
-        if constexpr (layout.scales == 2) sum = multiply_add(to_floats(last), second[v], sum);
+        sum = multiply_add(to_floats(first), scales[v][0], sum);
+        if constexpr (layout.scales == 2) sum = multiply_add(to_floats(last), scales[v][1], sum);
       } else {
-        Floats scaled = to_floats(first) * scale[v];
-        if constexpr (layout.scales == 2) scaled = multiply_add(to_floats(last), second[v], scaled);
+        Floats scaled = to_floats(first) * scales[v][0];
+        if constexpr (layout.scales == 2) scaled = multiply_add(to_floats(last), scales[v][1], scaled);
         sum = multiply_add(scaled, splat(x[row].scale), sum);
       }
-      return layout.min ? multiply_add(second[v], splat(x[row].sum), sum) : sum;
+      UNROLL for (int n = layout.scales; n < values; ++n) {
+        sum = multiply_add(scales[v][n], splat(x[row].sums[n - layout.scales]), sum);
+      }
+      return sum;
     };
     // Stores come last, so that the vectors share their loads of the row.
     auto finish = [&](int row, const Floats(&results)[kVectorsAtOnce]) ALWAYS_INLINE {
@@ -122,19 +127,18 @@ INLINE void multiply_block(const uint8_t* block, const uint8_t* ahead, const Byt
 }
 
 template <Format format>
-INLINE void multiply_block(const uint8_t* block, const uint8_t* ahead, const RealBlock* x, int count,
-                           float* sums) {
+INLINE void multiply_block(Block block, const uint8_t* ahead, const RealBlock* x, int count, float* sums) {
   // With bf16_dot, a step takes two inputs.
   constexpr bool pairs = format == Format::bf16 && kHasBf16Dot;
   constexpr int steps = 4 * kVectorsAtOnce, all_steps = pairs ? kBlock / 2 : kBlock;
   constexpr size_t share = kLayouts[int(format)].block_bytes() * steps / all_steps;
-  for (int first = 0; first < all_steps; first += steps, block += share, ahead += share) {
+  for (int first = 0; first < all_steps; first += steps, block.lines += share, ahead += share) {
     UNROLL for (size_t at = 0; at < share; at += 64) __builtin_prefetch(ahead + at);
     for (int channel = 0; channel < kTile; channel += 2 * kLanes) {
       Floats weights[steps][2];
       UNROLL for (int i = 0; i < steps; ++i) {
         UNROLL for (int v = 0; v < 2; ++v) {
-          weights[i][v] = weights_of<pairs ? Format::f32 : format>(block, i, channel + v * kLanes);
+          weights[i][v] = weights_of<pairs ? Format::f32 : format>(block.lines, i, channel + v * kLanes);
         }
       }
       for (int row = 0; row < count; ++row) {
@@ -158,13 +162,12 @@ INLINE void multiply_block(const uint8_t* block, const uint8_t* ahead, const Rea
   }
 }
 
-template <Format format, class Block>
-INLINE void multiply_blocks(const uint8_t* tile, int blocks, const Block* x, int count, size_t ahead,
-                            float* sums) {
-  for (int block = 0; block < blocks; ++block) {
-    const uint8_t* weights = tile + block * kLayouts[int(format)].block_bytes();
-    multiply_block<format>(weights, weights + ahead, x + size_t(block) * count, count, sums);
-  }
+template <Format format, class Activations>
+NEVER_INLINE void multiply_blocks(Weights weights, const Activations* x, int count, float* sums) {
+  for_blocks<format>(weights, [&](Block block) ALWAYS_INLINE {
+    multiply_block<format>(block, block.lines + weights.ahead, x, count, sums);
+    x += count;
+  });
 }
 
 }  // namespace

@@ -20,7 +20,6 @@ from foredraft import Engine, InputError, Sampling
 from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.checkpoints.gguf.header import read_header
 from foredraft.checkpoints.gguf.vocabulary import Vocabulary
-from foredraft.checkpoints.tensor import BLOCK_TYPES
 from foredraft.defaults import sampling_from
 
 VOCABULARIES = ROOT.parent / "shared/samples/vocabularies"
@@ -29,6 +28,9 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0,
           "high_freq_factor": 4.0, "original_max_position_embeddings": 32}  # fmt: skip
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+# test_gguf_types.py has all the others too.
+COMMON_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K",
+                "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4")  # fmt: skip
 FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -71,7 +73,7 @@ def test_a_family_agrees_with_llama_cpp(tmp_path, name):
     assert error_of(expected, prefill_logits(engine.target, tokens)[-1]) < 0.01
 
 
-@pytest.mark.parametrize("kind", [*BLOCK_TYPES, "F16", "BF16", "Q2_K", "Q3_K", "IQ3_S", "TQ2_0"])
+@pytest.mark.parametrize("kind", [*COMMON_TYPES, "F16", "BF16", "IQ2_XXS", "TQ2_0"])
 def test_a_type_agrees_with_its_decoded_weights(tmp_path, kind, recwarn):
     decoded = make_checkpoint(tmp_path, **WIDE)
     path = write_gguf(tmp_path / "tiny.gguf", decoded, tmp_path, kind)
@@ -79,17 +81,14 @@ def test_a_type_agrees_with_its_decoded_weights(tmp_path, kind, recwarn):
     assert error_of(reference_logits(decoded, TOKENS), prefill_logits(engine.target, TOKENS)) < 0.06
     assert keeps_the_guarantee(engine)
     assert engine.setup.weights == (kind.lower() if "F16" in kind else kind)
-    said = any(f"{kind}, so those weights load through q8" in str(each.message) for each in recwarn)
-    assert said == (kind not in (*BLOCK_TYPES, "F16", "BF16"))
+    assert not any("through q8" in str(each.message) for each in recwarn)
 
 
-def test_quantized_weights_are_never_rounded_to_four_bits(tmp_path):
+def test_quantized_weights_are_never_rounded_again(tmp_path):
     path = write_gguf(tmp_path / "tiny.gguf", make_checkpoint(tmp_path, **WIDE), tmp_path, "Q3_K")
-    with pytest.warns(UserWarning, match="through q8"):
-        expected = prefill_logits(Engine.load(path).target, TOKENS)
-    with pytest.warns(UserWarning, match="already quantized|through q8") as said:
+    expected = prefill_logits(Engine.load(path).target, TOKENS)
+    with pytest.warns(UserWarning, match="already quantized"):
         assert np.array_equal(prefill_logits(Engine.load(path, weights="q4").target, TOKENS), expected)
-    assert any("already quantized" in str(each.message) for each in said)
 
 
 def test_a_quantized_tensor_stays_as_it_is_stored(tmp_path):
@@ -255,7 +254,7 @@ def smollm2(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [*BLOCK_TYPES, "F16", "BF16", "F32"])
+@pytest.mark.parametrize("kind", [*COMMON_TYPES, "F16", "BF16", "F32"])
 def test_published_weights_from_llama_cpps_quantizer(smollm2, tmp_path, kind):
     model, whole = smollm2
     how = ("--tensor-type", ".*=mxfp4", "--token-embedding-type", "mxfp4") if kind == "MXFP4" else ("--pure",)

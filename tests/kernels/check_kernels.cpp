@@ -76,24 +76,38 @@ void check_linear(const Kernels& kernels, Format format, int rows, int outputs, 
   check(together == alone, "a linear layer's row depends on its company");
 }
 
-// Any bytes are a valid block. These keep the f16 factors small, whichever bytes hold them. The weights are
-// read back by rows with one input, which tests/backends/native/test_kernels.py holds to the gguf package's decoding.
+// Whether this byte of a stored block has the exponent of an f16 factor.
+bool holds_exponent(Dtype dtype, int at) {
+  const int from_end = kStorages[int(dtype)].bytes - at;
+  if (dtype == Dtype::q2_k) return from_end == 1 || from_end == 3;
+  for (Dtype last : {Dtype::q6_k, Dtype::q3_k, Dtype::tq2_0, Dtype::tq1_0, Dtype::iq1_m}) {
+    if (dtype == last) return from_end == 1;
+  }
+  return at == 1 || at == 3;
+}
+
+// Any bytes are a valid block, and any levels a grid. These keep the f16 factors small. The weights are read
+// back by rows with one input, which tests/backends/native/test_kernels.py holds to the gguf package's
+// decoding.
 void check_blocks(const Kernels& kernels, Dtype dtype) {
-  constexpr int outputs = 35, inputs = 256, rows = 5;
+  constexpr int outputs = 35, inputs = 256, rows = 7;
   const Storage stored = kStorages[int(dtype)];
   const int row_bytes = inputs / stored.weights * stored.bytes;
   std::vector<uint8_t> blocks(outputs * row_bytes),
       storage(Matrix::bytes_for(outputs, inputs, stored.format));
   for (size_t i = 0; i < blocks.size(); ++i) {
     const int at = i % stored.bytes;
-    const bool exponent = dtype == Dtype::q6_k ? at == 209 : at == 1 || at == 3;
-    blocks[i] = dtype == Dtype::mxfp4 && at == 0 ? 120 : exponent ? 0x20 | (generator() & 0x83) : generator();
+    blocks[i] = holds_exponent(dtype, at) ? 0x20 | (generator() & 0x83) : generator();
+    if (dtype == Dtype::mxfp4 && at == 0) blocks[i] = 120;
   }
+  std::vector<uint16_t> grid(stored.grid_entries);
+  const bool of_eight = kLayouts[int(stored.format)].grid.weights == 8;
+  for (uint16_t& entry : grid) entry = generator() & (of_eight ? 0xffff : 0x7777);
   std::vector<const void*> channels;
   for (int c = 0; c < outputs; ++c) channels.push_back(&blocks[c * row_bytes]);
   auto multiply = [&](const Kernels& with, Values x, int at_once) {
     Processor processor(with, 1);
-    Matrix matrix(processor, channels, dtype, inputs, stored.format, storage.data());
+    Matrix matrix(processor, channels, dtype, inputs, stored.format, storage.data(), grid);
     Values out(x.size() / inputs * outputs);
     std::vector<uint8_t> scratch;
     for (size_t first = 0; first < x.size() / inputs; first += at_once) {
@@ -113,6 +127,8 @@ void check_blocks(const Kernels& kernels, Dtype dtype) {
   const Values together = multiply(kernels, x, rows);
   check(relative_error(together, want) < 0.015, "a block type is misread");
   check(together == multiply(kernels, x, 1), "a block type's row depends on its company");
+  const Values five = multiply(kernels, Values(x.begin(), x.begin() + 5 * inputs), 5);
+  check(std::equal(five.begin(), five.end(), together.begin()), "a block type's row depends on its group");
 }
 
 void check_rowwise(const Kernels& kernels, int width) {

@@ -13,7 +13,7 @@ Type = gguf.GGMLQuantizationType
 # Where in a block its f16 scales lie, for the types that the gguf package decodes but cannot make.
 SCALES = {
     "Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,),
-    "IQ4_NL": (0,), "IQ4_XS": (0,), "IQ3_S": (0,),
+    "IQ4_NL": (0,), "IQ4_XS": (0,), "IQ3_S": (0,), "IQ2_XXS": (0,),
 }  # fmt: skip
 
 

@@ -13,12 +13,20 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft import system
 from foredraft.errors import EngineError
 
 FLOATS = ("BF16", "F16", "F32")
 INTEGERS = ("I64", "I32")
-# The GGUF block types that the kernels read as they are.
-BLOCK_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4")
+# The GGUF block types that the kernels read as they are, and the bits that a weight then takes in memory.
+PACKED_BITS = {
+    "Q8_0": 8.5, "Q5_1": 6, "Q5_0": 5.5, "Q4_1": 5, "Q4_0": 4.5, "Q1_0": 1.125,
+    "Q6_K": 6.5625, "Q5_K": 5.5, "Q4_K": 4.5, "Q3_K": 3.4375, "Q2_K": 2.625,
+    "IQ4_NL": 4.5, "IQ4_XS": 4.3125, "IQ3_S": 4.1875, "IQ3_XXS": 3.1875,
+    "IQ2_S": 2.5625, "IQ2_XS": 2.4375, "IQ2_XXS": 2.1875, "IQ1_M": 1.8125, "IQ1_S": 1.8125,
+    "TQ2_0": 2.0625, "TQ1_0": 2.0625, "MXFP4": 4.5, "NVFP4": 5,
+}  # fmt: skip
+BLOCK_TYPES = tuple(PACKED_BITS)
 
 DENSE_TYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(dtype)
@@ -142,24 +150,26 @@ class DecodedTensor(DerivedTensor):
     """Float32 values that stand for a quantized form with no kernel of its own."""
 
     stored_as: str
-    blocks: Tensor | None = None  # where the form is a GGUF type
-
-    @classmethod
-    def of(cls, blocks: Tensor) -> "DecodedTensor":
-        return cls(blocks.name, blocks.path, 0, "F32", blocks.shape, blocks.read, blocks.dtype, blocks)
-
-    def table(self) -> Table:
-        return self.blocks.table() if self.blocks else super().table()
 
 
 def decode(stored: NDArray[Any], dtype: str) -> NDArray[Any]:
     """The values of rows that `Tensor.mapped` gave."""
     if dtype in DENSE_TYPES:
         return stored
+    if dtype == "Q1_0":
+        return _decode_q1_0(np.asarray(stored))
     import gguf
 
     with np.errstate(all="ignore"):  # a damaged scale gives NaN, which the back end reports by name
         return np.asarray(gguf.dequantize(np.asarray(stored), gguf.GGMLQuantizationType[dtype]))
+
+
+def _decode_q1_0(stored: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """The gguf package cannot decode it. A block is an f16 scale, then 128 signs, of which 1 is plus."""
+    blocks = stored.reshape(-1, 18)
+    scales = blocks[:, :2].view(np.float16).astype(np.float32)
+    positive = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little")
+    return np.where(positive, scales, -scales).reshape(*stored.shape[:-1], -1)
 
 
 @dataclass(frozen=True)
@@ -177,14 +187,14 @@ class RowReader:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._dtype = tensor, DENSE_TYPES.get(tensor.dtype, np.dtype(np.uint8))
         self._row_bytes = tensor.stored_bytes // tensor.shape[0]
-        self._file = os.open(tensor.path, os.O_RDONLY)
+        self._file = system.open_for_reading(tensor.path)
         weakref.finalize(self, os.close, self._file)
         self._version, self._checksums = self._stat(), self._sum()
 
     def __getitem__(self, rows: Sequence[int]) -> NDArray[Any]:
         size, start = self._row_bytes, self._tensor.offset
         while True:
-            data = b"".join([os.pread(self._file, size, start + row * size) for row in rows])
+            data = b"".join([system.read_at(self._file, size, start + row * size) for row in rows])
             if (version := self._stat()) == self._version:
                 return decode(np.frombuffer(data, self._dtype).reshape(len(rows), -1), self._tensor.dtype)
             if self._sum() != self._checksums:  # a new date alone is harmless
@@ -192,10 +202,10 @@ class RowReader:
             self._version = version
 
     def _stat(self) -> tuple[int, int]:
-        status = os.fstat(self._file)
-        return status.st_ctime_ns, status.st_size  # unlike mtime, ctime cannot be set back
+        # Unlike the time of modification, the time of change cannot be set back.
+        return system.change_time(self._file), os.fstat(self._file).st_size
 
     def _sum(self) -> list[int]:
         size, start, step = self._tensor.stored_bytes, self._tensor.offset, 1 << 20
-        pieces = (os.pread(self._file, min(step, size - at), start + at) for at in range(0, size, step))
+        pieces = (system.read_at(self._file, min(step, size - at), start + at) for at in range(0, size, step))
         return [zlib.crc32(piece) for piece in pieces]

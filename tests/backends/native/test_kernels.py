@@ -1,49 +1,25 @@
 """One linear layer in every format, against NumPy on the weights that the gguf package decodes."""
 
-import gguf
 import numpy as np
 import pytest
+from support.blocks import check_held_as_it_is, layer, random_blocks
 
-from foredraft.backends.device import compile_rowwise
-from foredraft.backends.native.device import NativeDevice
-from foredraft.backends.native.packing import AS_STORED
-from foredraft.backends.native.processor import open_processor
-from foredraft.checkpoints.tensor import BLOCK_TYPES, LoadedTensor
+from foredraft.backends.native import _kernels
+from foredraft.checkpoints.tensor import BLOCK_TYPES, PACKED_BITS, LoadedTensor
 from foredraft.errors import InputError
-
-# Where each type's f16 factors lie in a block. Any other byte may have any value.
-FACTORS = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "MXFP4": ()}
-
-
-def random_blocks(dtype, outputs, inputs=512):
-    random = np.random.default_rng(outputs)
-    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
-    blocks = random.integers(256, size=(outputs * inputs // weights, size), dtype=np.uint8)
-    for at in FACTORS.get(dtype, (0,)):
-        blocks[:, at : at + 2] = random.normal(0, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
-    if dtype == "MXFP4":
-        blocks[:, 0] = random.integers(115, 125, len(blocks))
-    return LoadedTensor("w", "file", 0, dtype, (outputs, inputs), blocks.reshape(outputs, -1))
-
-
-def layer(tensors, weights=AS_STORED, threads=1):
-    device = NativeDevice(open_processor(threads))
-    return compile_rowwise(device, device.ops(weights).linear(tensors), tensors[0].shape[1])
 
 
 @pytest.mark.parametrize("dtype", BLOCK_TYPES)
 def test_block_types_are_held_as_they_are(dtype, isa):
-    tensor = random_blocks(dtype, 45)
-    expected, apply = tensor.read(), layer([tensor])
-    # A row with one input is rounded exactly, so it reads a column back. Scales are rounded to f16.
-    largest = np.abs(expected).reshape(45, -1, 32).max(-1).repeat(32, 1)
-    assert (np.abs(apply(np.eye(512, dtype=np.float32)).T - expected) <= 0.002 * largest).all()
+    check_held_as_it_is(random_blocks(dtype, 45))
 
-    random = np.random.default_rng(0)
-    x = np.concatenate([random.normal(size=(5, 512)), random.choice([-1, 1], (2, 512)), np.ones((1, 512))])
-    together = apply(x).copy()
-    assert (np.linalg.norm(together - x @ expected.T, axis=1) < 0.03 * np.linalg.norm(expected)).all()
-    assert np.array_equal(together, [apply(row[None])[0].copy() for row in x])
+
+@pytest.mark.parametrize("dtype", BLOCK_TYPES)
+def test_a_block_type_takes_about_its_own_size(dtype):
+    packed = _kernels.Matrix.bytes_for(64, 512, _kernels.format_of(_kernels.Dtype[dtype.lower()]))
+    assert 8 * packed / (64 * 512) == PACKED_BITS[dtype]
+    limit = 1 if dtype.endswith("_K") else 1.23 if dtype in ("IQ3_S", "TQ1_0") else 1.17
+    assert packed <= limit * random_blocks(dtype, 64).stored_bytes
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
@@ -54,11 +30,12 @@ def test_floats_are_held_as_they_are(dtype, isa):
 
 def test_a_layer_may_mix_types():
     tensors = [random_blocks("Q4_K", 40), random_blocks("Q4_K", 8), random_blocks("Q6_K", 24)]
+    tensors += [random_blocks("IQ2_XXS", 33), random_blocks("IQ3_XXS", 7), random_blocks("Q2_K", 70)]
     x = np.random.default_rng(0).normal(size=(200, 512))
     assert np.array_equal(layer(tensors, threads=3)(x), np.hstack([layer([t])(x) for t in tensors]))
 
 
-@pytest.mark.parametrize("dtype", BLOCK_TYPES)
+@pytest.mark.parametrize("dtype", [dtype for dtype in BLOCK_TYPES if dtype != "NVFP4"])  # which has no NaN
 def test_a_damaged_scale_is_named(dtype):
     tensor = random_blocks(dtype, 45)
     tensor.values[44] = 0xFF

@@ -49,6 +49,7 @@ class Matrix:
         dtype: Dtype,
         format: Format,
         storage: NDArray[np.uint8],
+        grid: NDArray[np.uint16],
     ) -> None: ...
     @staticmethod
     def bytes_for(outputs: int, inputs: int, format: Format, /) -> int: ...

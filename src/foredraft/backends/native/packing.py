@@ -1,9 +1,11 @@
 """Chooses each matrix's format, and packs it for the kernels."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import groupby
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.backends.native import _kernels
 from foredraft.backends.native.memory import Arena
@@ -44,10 +46,29 @@ class Packer:
     def _matrix(self, tensors: list[Tensor], dtype: _kernels.Dtype, form: _kernels.Format) -> _kernels.Matrix:
         parts = [tensor.mapped().view(np.uint8) for tensor in tensors]
         storage = self.arena.take(_kernels.Matrix.bytes_for(sum(map(len, parts)), tensors[0].shape[1], form))
+        grid = _grid_of(tensors[0].dtype)
         try:
-            return _kernels.Matrix(self._processor, parts, dtype, form, storage)
+            return _kernels.Matrix(self._processor, parts, dtype, form, storage, grid)
         except ValueError:
             raise not_finite(tensors) from None
+
+
+@cache
+def _grid_of(dtype: str) -> NDArray[np.uint16]:
+    """The codebook of an IQ1, IQ2 or IQ3 type, from the gguf package. Other types get an empty one.
+
+    An entry is four or eight weights. Each becomes its rank among the grid's values, and they share 16 bits.
+    """
+    if not dtype.startswith(("IQ1", "IQ2", "IQ3")):
+        return np.empty(0, np.uint16)
+    import gguf  # imported late: it is slow to import
+
+    decoder = getattr(gguf.quants, dtype)
+    decoder.init_grid()
+    ranks = np.searchsorted(decoder.grid_map, decoder.grid.reshape(decoder.grid_shape))
+    shifts = np.arange(0, 16, 16 // ranks.shape[1])
+    grid: NDArray[np.uint16] = (ranks << shifts).sum(axis=1).astype(np.uint16)
+    return grid
 
 
 def not_finite(tensors: Sequence[Tensor]) -> InputError:
