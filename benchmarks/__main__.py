@@ -26,6 +26,8 @@ SECTIONS = {
     "q8": ("race", "measure_q8"),
     "release-q8": ("release", "measure_q8"),
     "release-q4": ("release", "measure_q4"),
+    "release-q4-k-m": ("release", "measure_q4_k_m"),
+    "low-bit": ("low_bit", "measure"),
     "llama-q8": ("llama_cpp", "measure_q8"),
     "llama-q4": ("llama_cpp", "measure_q4"),
     "families": ("families", "measure"),
@@ -64,9 +66,10 @@ def main(
     mtp: Annotated[Path | None, typer.Option(help="For the mtp section: one trained for 135M.")] = None,
     peers_every: Annotated[int, typer.Option(help="Peers get every nth prompt; 0 for none.")] = 1,
     release: Annotated[Path | None, typer.Option(help="A Python that has a released foredraft.")] = None,
-    gguf: Annotated[Path | None, typer.Option(help="Has 1.7B-Q8_0, 1.7B-Q4_K_M and 135M-Q8_0.gguf.")] = None,
+    gguf: Annotated[Path | None, typer.Option(help="Has 1.7B-TYPE.gguf and 135M-Q8_0.gguf.")] = None,
     llama_cpp: Annotated[Path | None, typer.Option(help="Where npm installed node-llama-cpp.")] = None,
     ollama: Annotated[Path | None, typer.Option(help="Ollama's program.")] = None,
+    ik_bench: Annotated[Path | None, typer.Option(help="ik_llama.cpp's llama-bench program.")] = None,
 ) -> None:
     if unknown := set(sections or ()) - set(SECTIONS):
         raise typer.BadParameter(f"no section is called {unknown.pop()}")
@@ -82,11 +85,14 @@ def main(
         gguf,
         llama_cpp,
         ollama,
+        ik_bench,
     )
     setup = {"cpu": cpu_name(), "isa": processor.isa, "threads": processor.threads, "prompts": prompts.name}
     out.mkdir(parents=True, exist_ok=True)
     needs = {"heads": head, "mtp": mtp, "release": release, "llama": llama_cpp, "families": llama_cpp}
-    for section in sections or [name for name in SECTIONS if needs.get(name.split("-")[0], True)]:
+    needs |= {"low": ik_bench, "release-q4-k-m": release and gguf}
+    possible = [name for name in SECTIONS if needs.get(name, needs.get(name.split("-")[0], True))]
+    for section in sections or possible:
         path = out / f"{section}.json"
         if not path.exists():
             module, function = SECTIONS[section]

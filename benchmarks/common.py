@@ -32,6 +32,7 @@ class Options:
     gguf: Path | None
     llama_cpp: Path | None
     ollama: Path | None
+    ik_bench: Path | None
 
 
 @dataclass(frozen=True)
