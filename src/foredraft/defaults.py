@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from foredraft.checkpoints.generation import unimplemented_keys
 from foredraft.checkpoints.ollama import Modelfile
 from foredraft.decoding.options import Sampling
 from foredraft.errors import InputError
@@ -12,6 +13,16 @@ if TYPE_CHECKING:
     from foredraft.checkpoints.checkpoint import Checkpoint
 
 _FILTERS = ("top_k", "top_p", "min_p")
+# The field of `Sampling` for each key of generation_config.json that applies whether or not it samples.
+_SUGGESTED = {
+    **{
+        name: name
+        for name in ("repetition_penalty", "presence_penalty", "frequency_penalty", "repeat_last_n")
+    },
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+}
 # DefaultOptions in Ollama's api/types.go. Its others do nothing.
 _OLLAMA_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64}
 # The field of `Sampling` for each of a Modelfile's parameters.
@@ -31,13 +42,13 @@ def sampling_for(checkpoint: "Checkpoint", given: Mapping[str, Any], as_ollama: 
     if checkpoint.modelfile:
         return _sampling(_OLLAMA_DEFAULTS | _modelfile_sampling(checkpoint.modelfile), given)
     if as_ollama:
-        return _sampling(_OLLAMA_DEFAULTS | _suggested(checkpoint.generation_config), given)
+        return _sampling(_OLLAMA_DEFAULTS | _suggested(checkpoint.generation_config, given), given)
     return sampling_from(checkpoint.generation_config, given)
 
 
 def sampling_from(generation_config: Mapping[str, Any], given: Mapping[str, Any]) -> Sampling:
     """As in transformers, decoding is greedy unless the checkpoint or the user asks to sample."""
-    defaults = _suggested(generation_config)
+    defaults = _suggested(generation_config, given)
     if given.get("top_k") or given.get("top_p") is not None or given.get("min_p"):
         defaults["temperature"] = defaults.get("temperature") or 1.0
     elif not generation_config.get("do_sample"):
@@ -73,11 +84,19 @@ def check_modelfile(modelfile: Modelfile | None) -> None:
         warnings.warn(f"the Modelfile of {modelfile.name} sets {names}, with no effect here", stacklevel=2)
 
 
-def _suggested(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    names = {"repetition_penalty": "repetition_penalty", "max_new_tokens": "max_tokens"}
+def _suggested(generation_config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    if given.get("temperature") is None and (keys := unimplemented_keys(generation_config)):
+        raise InputError(
+            f"the model's own generation settings ask for {' and '.join(keys)}, which is not implemented; "
+            "give a temperature, such as 0, to decode without that"
+        )
+    names = dict(_SUGGESTED)
     if generation_config.get("do_sample"):
         names |= {name: name for name in ("temperature", *_FILTERS)}
-    return {ours: value for key, ours in names.items() if (value := generation_config.get(key)) is not None}
+    found = {ours: value for key, ours in names.items() if (value := generation_config.get(key)) is not None}
+    if type(found.get("min_tokens")) is int and type(given.get("max_tokens")) is int:
+        found["min_tokens"] = min(found["min_tokens"], given["max_tokens"])
+    return found
 
 
 def _modelfile_sampling(modelfile: Modelfile) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from foredraft.cache.store import DEFAULT_GB
+from foredraft.checkpoints.generation import suppressed_tokens
 from foredraft.decoding.core import Core
 from foredraft.decoding.drafter import Drafter
 from foredraft.decoding.options import Sampling, Speculation, token_ids
@@ -48,6 +50,8 @@ class Engine:
         self.tokenizer: Tokenizer = checkpoint.tokenizer
         self.end_tokens: Collection[int] = checkpoint.end_tokens
         self.generation_config: Mapping[str, Any] = checkpoint.generation_config
+        suppressed = suppressed_tokens(self.generation_config, checkpoint.name, self.target.vocab_size)
+        self._suppressed = dict.fromkeys(suppressed, -np.inf)
         self.chat = ChatPrompter(self.tokenizer.render_chat, self.tokenizer.control_tokens)
         self._prediction = PredictionDrafter(self.tokenizer.encode)
         self.drafters: list[Drafter] = [self._prediction, GrammarDrafter(), NgramDrafter(self.tokenizer)]
@@ -200,7 +204,7 @@ class Engine:
         requests = [
             Request(
                 ids,
-                sampling or Sampling(),
+                self._suppressing(sampling or Sampling()),
                 speculation,
                 target=self.target,
                 end_tokens=self.end_tokens,
@@ -219,6 +223,11 @@ class Engine:
         from foredraft.text.grammar import Vocabulary
 
         return Vocabulary(self.tokenizer, self.target.vocab_size)
+
+    def _suppressing(self, sampling: Sampling) -> Sampling:
+        if not self._suppressed:
+            return sampling
+        return replace(sampling, logit_bias={**sampling.logit_bias, **self._suppressed})
 
     def _grammar(self, sampling: Sampling) -> Grammar:
         return self.vocabulary.matcher(sampling.json_schema, sampling.regex, sampling.grammar)

@@ -170,7 +170,8 @@ def test_text_is_split_as_transformers_splits_it(tiny, tmp_path, pre):
 
 
 @pytest.mark.parametrize(
-    "pre", ["llama-bpe", "smaug-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o", "refact"]
+    "pre",
+    ["llama-bpe", "smaug-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o", "refact", "default", None],
 )
 def test_token_ids_equal_those_of_llama_cpp(tmp_path, pre):
     """With a vocabulary that was trained on unsplit text, so that every split shows in the ids."""
@@ -222,12 +223,9 @@ def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tmp_path, prefix, 
     assert pipeline.decode(ids) == "ab abcé"
 
 
-@pytest.mark.parametrize(
-    ("pre", "said"), [("sparkle", "'sparkle'"), ("default", "'default'"), (None, "not name")]
-)
-def test_an_unknown_way_of_splitting_is_refused(tiny, tmp_path, pre, said):
-    with pytest.raises(InputError, match=said):
-        rebuilt(tmp_path / "v.gguf", tokenizer_keys(tiny, pre=pre))
+def test_an_unknown_way_of_splitting_is_refused(tiny, tmp_path):
+    with pytest.raises(InputError, match="'sparkle'"):
+        rebuilt(tmp_path / "v.gguf", tokenizer_keys(tiny, pre="sparkle"))
 
 
 # SmolLM2-135M's rows are no multiple of 256, so llama.cpp would fall back from the K-quants. Zero weights

@@ -227,7 +227,7 @@ WRONG = {
     "merge 'a b'": {"keys": {"tokenizer.ggml.merges": ["a b"]}},
     "tokens is not a list of str": {"keys": {"tokenizer.ggml.tokens": [1, 2]}},
     "context_length is missing": {"keys": {"llama.context_length": None}},
-    "num_experts": {"keys": {"llama.expert_count": 8}},
+    "header: llama.expert_count = 8": {"keys": {"llama.expert_count": 8}},
     "lacks the tensor model.norm": {"tensors": {"output_norm.weight": None}},
     "tensor blk.0.sparkle": {"tensors": {"blk.0.sparkle": (np.ones(4, "f4"), "F32")}},
     "cannot decode": {"tensors": {"output.weight": (np.ones((259, 40), "u1"), "Q8_1")}},

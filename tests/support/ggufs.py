@@ -84,9 +84,9 @@ def write_gguf(path, model, tokenizer, kind="F32", keys=None, tensors=None, **op
 
 
 def write_raw(path, architecture, keys, tensors, **options):
-    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", architecture), **options)
+    writer = gguf.GGUFWriter(path, keys.get("general.architecture", architecture), **options)
     for key, value in keys.items():
-        if value is not None:
+        if value is not None and key != "general.architecture":
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
     for name, entry in tensors.items():
@@ -97,6 +97,13 @@ def write_raw(path, architecture, keys, tensors, **options):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def read_raw(path):
+    """The keys and tensors that `write_raw` takes, as the gguf package reads them."""
+    reader = gguf.GGUFReader(path)
+    keys = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    return keys, {tensor.name: (np.array(tensor.data), tensor.tensor_type.name) for tensor in reader.tensors}
 
 
 def tokenizer_keys(folder, size=0, pre="gpt-2"):

@@ -12,6 +12,8 @@ from foredraft.files import read_object
 
 PREFIX = "ollama:"  # for a name that a folder or the hub has too
 _OWN_REGISTRY = re.compile(r"^(registry\.ollama\.ai/)?(library/)?")  # which `ollama list` leaves out
+# The user's own, on every system, and that of the service which Ollama's installer sets up on Linux.
+_USUAL_STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
 
 
 class Modelfile(NamedTuple):
@@ -33,8 +35,23 @@ class Manifest(NamedTuple):
     digest: str
 
 
-def store() -> Path:
-    return Path(os.path.expanduser(os.environ.get("OLLAMA_MODELS") or "~/.ollama/models"))
+def stores() -> list[Path]:
+    """Every place where Ollama may keep its models."""
+    own = os.environ.get("OLLAMA_MODELS")
+    return [Path(os.path.expanduser(place)) for place in ([own] if own else _USUAL_STORES)]
+
+
+def unreadable_stores() -> list[str]:
+    """A message for each store that is there and cannot be read."""
+    problems = []
+    for store in stores():
+        try:
+            os.listdir(store / "manifests")
+        except PermissionError:
+            problems.append(f"Ollama's store at {store} cannot be read; join the group that owns it")
+        except OSError:
+            continue
+    return problems
 
 
 def full_name(name: str) -> str:
@@ -45,11 +62,11 @@ def full_name(name: str) -> str:
 
 def manifests() -> dict[str, Path]:
     """By the names that `ollama list` shows."""
-    root = store() / "manifests"
     return {
-        full_name(f"{path.parent.relative_to(root).as_posix()}:{path.name}"): path
-        for path in sorted(root.glob("*/*/*/*"))
-        if path.is_file() and not path.name.startswith(".")
+        full_name("/".join(path.parts[-4:-1]) + f":{path.name}"): path
+        for store in reversed(stores())  # so that the first store wins
+        for path in sorted(store.glob("manifests/*/*/*/*") if os.path.isdir(store / "manifests") else ())
+        if os.path.isfile(path) and not path.name.startswith(".")
     }
 
 
@@ -67,7 +84,7 @@ def read_manifest(path: Path) -> Manifest:
         if not (digest := re.fullmatch(r"sha256[:-](\w{64})", str(fields.get("digest")))):
             raise InputError(f"{path} is damaged; pull or create that model again")
         kind = str(fields.get("mediaType")).removeprefix("application/vnd.ollama.image.")
-        blobs.setdefault(kind, []).append(store() / "blobs" / f"sha256-{digest[1]}")
+        blobs.setdefault(kind, []).append(path.parents[4] / "blobs" / f"sha256-{digest[1]}")
         size += fields["size"] if type(fields.get("size")) is int else 0
     return Manifest(blobs, size, hashlib.sha256(path.read_bytes()).hexdigest())
 
@@ -76,10 +93,9 @@ def find(name: str) -> Modelfile:
     known, again = manifests(), f"run `ollama pull {full_name(name)}`"
     if (stored := stored_name(name)) not in known:
         there = f"which has {', '.join(known)}" if known else "which is empty or absent"
-        raise InputError(
-            f"{full_name(name)} is not in Ollama's store at {store()}, {there}; "
-            f"{again}, or set OLLAMA_MODELS to its store"
-        )
+        places, remedy = " or ".join(map(str, stores())), f"{again}, or set OLLAMA_MODELS to its store"
+        remedy = "; ".join(unreadable_stores()) or remedy
+        raise InputError(f"{full_name(name)} is not in Ollama's store at {places}, {there}; {remedy}")
     assert stored
     layers = read_manifest(known[stored]).layers
     if "adapter" in layers:

@@ -150,7 +150,7 @@ class _Module:
         )
 
         def make() -> Bytes:
-            return _blocks(scales.mapped(), _halves(_unpack(packed.mapped().reshape(rows, -1), 4)))
+            return _blocks(scales.mapped(), in_gguf_order(packed.mapped().reshape(rows, -1)))
 
         return packed.derive(make, name=name, dtype="MXFP4", shape=(rows, blocks * _BLOCK))
 
@@ -269,6 +269,11 @@ def _halves(nibbles: Bytes) -> Bytes:
     """In a GGUF block, byte i holds weights i and i + 16."""
     halves = np.ascontiguousarray(nibbles).view(np.uint64).reshape(len(nibbles), -1, 2, 2)  # eight at a time
     return np.asarray(halves[:, :, 0] | halves[:, :, 1] << 4).view(np.uint8)
+
+
+def in_gguf_order(pairs: Bytes) -> Bytes:
+    """From rows of bytes that each hold two neighbouring weights."""
+    return _halves(_unpack(pairs, 4)).reshape(pairs.shape)
 
 
 def _blocks(*fields: NDArray[Any]) -> Bytes:

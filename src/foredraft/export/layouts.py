@@ -9,6 +9,7 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.gguf.layout import HEADER_KEYS
 from foredraft.checkpoints.weights import Tensor
 from foredraft.errors import InputError
 from foredraft.files import json_bytes
@@ -124,7 +125,8 @@ def _decoder_settings(config: Eagle3Config) -> dict[str, Any]:
         raise InputError(
             "this layout cannot describe RoPE scaling as GGUF stores it; export the original head"
         )
-    return {**config.settings, "head_dim": spec.head_dim, "num_key_value_heads": spec.kv_heads}
+    settings = {key: value for key, value in config.settings.items() if key != HEADER_KEYS}
+    return {**settings, "head_dim": spec.head_dim, "num_key_value_heads": spec.kv_heads}
 
 
 def _files(

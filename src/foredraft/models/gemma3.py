@@ -50,7 +50,7 @@ class _Layer(Generic[Value]):
 
 
 def read_gemma3_config(values: Mapping[str, Any], name: str) -> Gemma3Config:
-    config = Settings({**_DEFAULTS, **values}, f"{name}'s config.json")
+    config = Settings.of({**_DEFAULTS, **values}, name)
     config.expect_class("Gemma3ForCausalLM")
     config.expect("model_type", "gemma3_text")
     config.expect("hidden_activation", "gelu_pytorch_tanh")
@@ -87,7 +87,7 @@ def read_gemma3_config(values: Mapping[str, Any], name: str) -> Gemma3Config:
 
 
 def _gguf_config(keys: Keys, common: Config) -> Config:
-    layers, window = common["num_hidden_layers"], keys.get("attention.sliding_window", int)
+    layers, window = common["num_hidden_layers"], keys.get("attention.sliding_window", int) or None
     slides = keys.raw("attention.sliding_window_pattern")
     if not isinstance(slides, list) or not slides:
         period = keys.count("attention.sliding_window_pattern", 6)
@@ -95,7 +95,8 @@ def _gguf_config(keys: Keys, common: Config) -> Config:
     # Ollama's converter named the bases its own way, gave a soft cap that the model lacks, and left out
     # the RoPE scaling that every size with the long context has.
     ollama_base = keys.get("rope.global.freq_base", float)
-    from_ollama = ollama_base or keys.raw("mm.tokens_per_image") or not common["rms_norm_eps"]
+    own_keys = ("rope.global.freq_base", "rope.local.freq_base", "mm.tokens_per_image", "vision.block_count")
+    from_ollama = any(map(keys.raw, own_keys)) or not common["rms_norm_eps"]
     scaled = from_ollama and common["max_position_embeddings"] >= 131072
     # No key holds the attention scale. It is the head's width in every size but 27B, which has 62 layers.
     width = common["hidden_size"] // keys.count("attention.head_count")
@@ -125,11 +126,14 @@ def gguf_layers(
 
 
 GGUF_NAMES = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
+_GGUF = GgufLayout(
+    "gemma3_text", _gguf_config, GGUF_NAMES, [undo_norm_shift], tokenizer={"add_space_prefix": False}
+)
 
 GEMMA3 = Family(
     ["gemma3_text"],
     read_gemma3_config,
-    gguf={"gemma3": GgufLayout("gemma3_text", _gguf_config, GGUF_NAMES, [undo_norm_shift])},
+    gguf={"gemma3": _GGUF},
     multimodal={"gemma3": "gemma3_text"},
     bidirectional_images=["gemma3"],
     embedding_scale=lambda hidden_size: hidden_size**0.5,

@@ -146,7 +146,7 @@ class _Mixture(Generic[Value]):
 
 
 def read_gemma4_config(values: Mapping[str, Any], name: str) -> Gemma4Config:
-    config = Settings(values, f"{name}'s config.json")
+    config = Settings.of(values, name)
     family = config.get("model_type")
     config.expect_class(f"{MODEL_TYPES[family]}ForCausalLM")
     config.expect("hidden_activation", "gelu_pytorch_tanh")
@@ -225,17 +225,23 @@ def _gguf_config(keys: Keys, common: Config) -> Config:
     kv_heads = by_layer("attention.head_count_kv", common["num_key_value_heads"])
     widths = by_layer("feed_forward_length", common["intermediate_size"])
     full = [layer for layer in range(layers) if not slides[layer]]
+    keys.expect("rope.dimension_count_swa", keys.raw("attention.key_length_swa"))
+    full_kv_heads = keys.get("attention.global_head_count_kv", int)  # in Ollama's first builds
     scaling, divisors = common["rope_scaling"], keys.vector("rope_freqs")
     if divisors and sorted(divisors) == divisors and all(x == 1 or x > 1e20 for x in divisors):
         scaling = {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1) / len(divisors)}
-    return gguf_layers(slides, scaling, common["rope_theta"], keys.get("rope.freq_base_swa", float)) | {
+    sliding_base = keys.get("rope.freq_base_swa", float) or keys.get("rope.local.freq_base", float)
+    return gguf_layers(slides, scaling, common["rope_theta"], sliding_base) | {
         "intermediate_size": widths[0],
         "use_double_wide_mlp": widths[0] != widths[-1],
         "sliding_window": keys.count("attention.sliding_window"),
         "head_dim": keys.count("attention.key_length_swa"),
         "num_key_value_heads": kv_heads[0],
         "per_layer_config": {
-            str(layer): {"head_dim": common["head_dim"], "num_key_value_heads": kv_heads[layer]}
+            str(layer): {
+                "head_dim": common["head_dim"],
+                "num_key_value_heads": full_kv_heads or kv_heads[layer],
+            }
             for layer in full
         },
         "attention_k_eq_v": bool(full) and f"blk.{full[0]}.attn_v.weight" not in keys.header.tensors,
@@ -256,9 +262,15 @@ _GGUF_NAMES = GGUF_NAMES | {
     "post_ffw_norm_1": "post_feedforward_layernorm_1", "post_ffw_norm_2": "post_feedforward_layernorm_2",
     "ffn_gate_inp": "router.proj", "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
+    # Ollama's builds may have these.
+    "ffn_gate_inp.per_expert_scale": "router.per_expert_scale", "layer_scalar": "layer_scalar",
+    "attn_post_norm": "post_attention_layernorm", "ffn_pre_norm": "pre_feedforward_layernorm",
+    "ffn_post_norm": "post_feedforward_layernorm", "ffn_pre_norm_2": "pre_feedforward_layernorm_2",
+    "ffn_post_norm_1": "post_feedforward_layernorm_1", "ffn_post_norm_2": "post_feedforward_layernorm_2",
     **{f"ffn_{x}_exps": f"experts.*.{x}_proj" for x in ("gate", "up", "gate_up", "down")},
 }  # fmt: skip
 _SIZES = {"E2B": (1536, 35), "E4B": (2560, 42), "12B": (3840, 48), "26B-A4B": (2816, 30), "31B": (5376, 60)}
+GGUF = GgufLayout("gemma4_text", _gguf_config, _GGUF_NAMES, tokenizer={"pre": "gemma4"})
 
 
 def _chat_template(values: Mapping[str, Any]) -> str:
@@ -271,7 +283,7 @@ def _chat_template(values: Mapping[str, Any]) -> str:
 GEMMA4 = Family(
     MODEL_TYPES,
     read_gemma4_config,
-    gguf={"gemma4": GgufLayout("gemma4_text", _gguf_config, _GGUF_NAMES)},
+    gguf={"gemma4": GGUF},
     multimodal={"gemma4": "gemma4_text", "gemma4_unified": "gemma4_unified_text"},
     bidirectional_images=["gemma4_unified"],
     embedding_scale=GEMMA3.embedding_scale,

@@ -1,23 +1,15 @@
 """gpt-oss: attention sinks, alternating windows, and experts with biases and a clamped gate."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from foredraft.checkpoints.gguf.layout import (
-    Config,
-    GgufLayout,
-    Keys,
-)
+import numpy as np
+
+from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys, rope_scaling
 from foredraft.checkpoints.weights import Tensor, Weights
-from foredraft.models.family import (
-    AttentionSpec,
-    Decoder,
-    Family,
-    KnownHead,
-    ModelConfig,
-)
-from foredraft.models.layers import Modules, PreNormLayer, SelfAttention, deinterleave
+from foredraft.models.family import AttentionSpec, Decoder, Family, KnownHead, ModelConfig
+from foredraft.models.layers import Modules, PreNormLayer, SelfAttention, deinterleave, picked
 from foredraft.models.mixture import read_mixture
 from foredraft.models.ops import Expert, FullAttention, MixtureSpec, Ops, Value
 from foredraft.models.rope import read_rope
@@ -72,11 +64,13 @@ class GptOssConfig(ModelConfig):
             stack = modules.take(f"mlp.experts.{name}_bias", count, outputs)
             return stack.part(index, stack.name)
 
-        if modules.has("mlp.experts.gate_proj_bias"):  # GGUF keeps the gates and the ups apart
+        if modules.has("mlp.experts.0.gate_proj.weight"):  # GGUF keeps the gates and the ups apart
             gate_up = [matrix(name, inner, width) for name in ("gate_proj", "up_proj")]
-            biases = [bias(name, inner) for name in ("gate_proj", "up_proj")]
         else:
             gate_up = deinterleave(matrix("gate_up_proj", 2 * inner, width), 1, 1)
+        if modules.has("mlp.experts.gate_proj_bias"):
+            biases = [bias(name, inner) for name in ("gate_proj", "up_proj")]
+        else:
             biases = deinterleave(bias("gate_up_proj", 2 * inner), 1, 1)
         return Expert(gate_up, matrix("down_proj", width, inner), biases, [bias("down_proj", width)])
 
@@ -85,7 +79,7 @@ def read_gpt_oss_config(values: Mapping[str, Any], name: str) -> GptOssConfig:
     scaling = (
         {} if values.get("rope_parameters") or values.get("rope_scaling") else {"rope_scaling": _USUAL_ROPE}
     )
-    config = Settings({"rope_theta": 150_000.0, **values, **scaling}, f"{name}'s config.json")
+    config = Settings.of({"rope_theta": 150_000.0, **values, **scaling}, name)
     config.expect_class("GptOssForCausalLM")
     config.expect("swiglu_alpha", 1.702)
     config.ignore("model_type", "experts_per_token", "hidden_act", "initial_context_length")
@@ -112,22 +106,47 @@ def read_gpt_oss_config(values: Mapping[str, Any], name: str) -> GptOssConfig:
 
 
 def _gguf_config(keys: Keys, common: Config) -> Config:
-    scaling = common["rope_scaling"] or {"rope_type": "default"}
+    keys.expect("attention.sliding_window_pattern", 2)
+    keys.expect("rope.freq_base_swa", common["rope_theta"])
+    scaling = rope_scaling(keys, usual_kind="yarn" if keys.raw("rope.scaling.factor") else "none")
+    scaling = scaling or {"rope_type": "default"}
     return dict.fromkeys(["num_experts", "moe_intermediate_size"]) | {
         "num_local_experts": common["num_experts"],
-        "intermediate_size": common["moe_intermediate_size"] or common["intermediate_size"],
+        "intermediate_size": common["moe_intermediate_size"],
         "sliding_window": keys.count("attention.sliding_window"),
         # No key holds this, which every published config has.
         "rope_scaling": scaling | ({"truncate": False} if scaling["rope_type"] == "yarn" else {}),
     }
 
 
+def _split_fused(tensor: Tensor, config: Config) -> Iterable[Tensor]:
+    """Ollama's files may keep OpenAI's own tensors: Q, K and V in one, and gates and ups in turns."""
+    name, (rows, *_) = tensor.name, tensor.shape
+    if name.endswith(".gate_up_proj.weight") and rows % 2 == 0:
+        halves = zip(("gate", "up"), deinterleave(tensor, 1, 1), strict=True)
+        return [replace(half, name=name.replace("gate_up", x)) for x, half in halves]
+    if ".qkv_proj." in name:
+        heads, kv_heads, head_dim = Settings.of(config, str(tensor.path)).heads(None)
+        runs = np.split(np.arange(rows), [heads * head_dim, (heads + kv_heads) * head_dim])
+        parts = zip("qkv", runs, strict=True)
+        return [replace(picked(tensor, own), name=name.replace("qkv", x)) for x, own in parts]
+    return [tensor]
+
+
 _GGUF_NAMES = {"ffn_gate_inp": "mlp.router", "attn_sinks.weight": "self_attn.sinks"}
+_OLLAMA_NAMES = {
+    "attn_sinks": "self_attn.sinks",
+    "attn_out": "self_attn.o_proj",
+    "attn_qkv": "self_attn.qkv_proj",
+}
+_GGUF = GgufLayout(
+    "gpt_oss", _gguf_config, _GGUF_NAMES | _OLLAMA_NAMES, [_split_fused], tokenizer={"pre": "gpt-4o"}
+)
 
 GPT_OSS = Family(
     ["gpt_oss"],
     read_gpt_oss_config,
-    gguf={"gpt-oss": GgufLayout("gpt_oss", _gguf_config, _GGUF_NAMES)},
+    gguf={"gpt-oss": _GGUF, "gptoss": _GGUF},
     chat_template="gpt-oss",
     heads=[
         KnownHead(2880, 24, "z-lab/gpt-oss-20b-DFlash", "gpt-oss-20b"),

@@ -7,12 +7,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from foredraft.checkpoints.gguf.layout import (
-    Config,
-    GgufLayout,
-    Keys,
-    undo_rope_interleaving,
-)
+from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys, undo_rope_interleaving
 from foredraft.checkpoints.weights import Weights
 from foredraft.errors import InputError
 from foredraft.models.family import (
@@ -104,7 +99,7 @@ def is_llama_style(values: Mapping[str, Any]) -> bool:
 def read_llama_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
     # An absent window is transformers' default, and only a null turns it off.
     defaults = {} if values.get("model_type") == "llama" else {"sliding_window": 4096}
-    config = Settings({**defaults, **values}, f"{name}'s config.json")
+    config = Settings.of({**defaults, **values}, name)
     if not is_llama_style(values):
         raise InputError(f"{config.source}: model_type must be one of {', '.join(MODEL_TYPES)}")
     family = config.get("model_type")
@@ -174,12 +169,12 @@ LLAMA = _llama_style(
 )
 QWEN2 = _llama_style(
     ["qwen2"],
-    gguf={"qwen2": GgufLayout("qwen2")},
+    gguf={"qwen2": GgufLayout("qwen2", tokenizer={"pre": "qwen2"})},
     siblings=[KnownSibling((151936, 152064), 2048, "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-0.5B")],
 )
 QWEN3 = _llama_style(
     ["qwen3"],
-    gguf={"qwen3": GgufLayout("qwen3", _gguf_biases)},
+    gguf={"qwen3": GgufLayout("qwen3", _gguf_biases, tokenizer={"pre": "qwen2"})},
     chat_template="qwen3",
     heads=[
         KnownHead(2560, 36, "deepseek-ai/dspark_qwen3_4b_block7", "Qwen3-4B"),

@@ -4,18 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft.checkpoints.gguf.layout import (
-    Config,
-    GgufLayout,
-    Keys,
-)
+from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys
 from foredraft.checkpoints.weights import Weights
-from foredraft.models.family import (
-    AttentionSpec,
-    Decoder,
-    Family,
-    ModelConfig,
-)
+from foredraft.models.family import AttentionSpec, Decoder, Family, ModelConfig
 from foredraft.models.layers import Modules, PreNormLayer
 from foredraft.models.ops import Attention, Ops, Value
 from foredraft.models.rope import read_rope
@@ -47,7 +38,7 @@ class Phi3Config(ModelConfig):
 
 
 def read_phi3_config(values: Mapping[str, Any], name: str) -> Phi3Config:
-    config = Settings({"original_max_position_embeddings": 4096, **values}, f"{name}'s config.json")
+    config = Settings.of({"original_max_position_embeddings": 4096, **values}, name)
     # Published configs still name code of their own, which transformers has since taken in.
     config.expect("architectures", [], ["Phi3ForCausalLM"])
     config.expect("hidden_act", "silu", "swish")
@@ -74,16 +65,17 @@ def read_phi3_config(values: Mapping[str, Any], name: str) -> Phi3Config:
 
 
 def _gguf_config(keys: Keys, common: Config) -> Config:
-    config: Config = {
+    return {
         "sliding_window": keys.get("attention.sliding_window", int) or None,
-        "original_max_position_embeddings": keys.get("rope.scaling.original_context_length", int),
+        "original_max_position_embeddings": keys.get("rope.scaling.original_context_length", int) or None,
     }
-    if factors := {f"{x}_factor": v for x in ("short", "long") if (v := keys.vector(f"rope_factors_{x}"))}:
-        amplitude = keys.get("rope.scaling.attn_factor", float) or 1.0
-        config["rope_scaling"] = {"rope_type": "longrope", "attention_factor": amplitude, **factors}
-    return config
 
 
-_GGUF = GgufLayout("phi3", _gguf_config, {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"})
+_GGUF = GgufLayout(
+    "phi3",
+    _gguf_config,
+    {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
+    tokenizer={"strip_after_added_tokens": True},  # which no header can say
+)
 
 PHI3 = Family(["phi3"], read_phi3_config, gguf={"phi3": _GGUF}, chat_template="phi-3")

@@ -7,12 +7,7 @@ from typing import Any, Generic, cast
 
 import numpy as np
 
-from foredraft.checkpoints.gguf.layout import (
-    Config,
-    GgufLayout,
-    Keys,
-    undo_norm_shift,
-)
+from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys, undo_norm_shift
 from foredraft.checkpoints.weights import Tensor, Weights
 from foredraft.errors import InputError
 from foredraft.models.family import (
@@ -124,7 +119,7 @@ class _GatedDeltaNet(Generic[Value]):
 
 
 def read_qwen3_5_config(values: Mapping[str, Any], name: str) -> Qwen35Config:
-    config = Settings(values, f"{name}'s config.json")
+    config = Settings.of(values, name)
     family = config.get("model_type")
     config.expect_class(f"{MODEL_TYPES[family]}ForCausalLM")
     config.expect("hidden_act", "silu", "swish")
@@ -178,10 +173,25 @@ def _mtp_layer(config: Qwen35Config, ops: Ops[Value], weights: Weights, prefix: 
 
 def _gguf_config(keys: Keys, common: Config) -> Config:
     key_heads, heads = keys.count("ssm.group_count"), keys.count("ssm.time_step_rank")
-    mtp = keys.get("nextn_predict_layers", int) or 0
+    tensors, last_blocks = keys.header.tensors, keys.get("nextn_predict_layers", int) or 0
+    layers = common["num_hidden_layers"] - last_blocks
+    # Ollama's files keep MTP layers under transformers' prefix, and no key counts them.
+    mtp = last_blocks or len({name.split(".")[2] for name in tensors if name.startswith("mtp.layers.")})
+    recurrent, kv_heads = keys.get("attention.recurrent_layers", list), keys.raw("attention.head_count_kv")
+    if isinstance(kv_heads, list) and 0 in kv_heads:
+        recurrent = [not count for count in kv_heads]
+    # Qwen3.5's converters reorder the value heads, and with them the output's columns, which share scales.
+    # That cannot be undone on quantized blocks, so the model follows the file's order. Ollama's converter
+    # calls Qwen3-Next a Qwen3.5 too, but leaves its order, and its b and a in one tensor.
+    is_next = keys.architecture == "qwen3next" or any(".ssm_ba." in name for name in tensors)
+    if (reordered := keys.get("ssm.v_head_reordered", bool)) is None:
+        reordered = not is_next
     return {
-        "num_hidden_layers": common["num_hidden_layers"] - mtp,
+        "model_type": "qwen3_next" if is_next else _GGUF_TYPES[keys.architecture],
+        "num_hidden_layers": layers,
         "mtp_num_hidden_layers": mtp or None,
+        "layer_types": recurrent and [f"{'linear' if x else 'full'}_attention" for x in recurrent[:layers]],
+        "norm_topk_prob": keys.get("norm_top_k_prob", bool) if common["num_experts"] else None,
         "partial_rotary_factor": common["partial_rotary_factor"] or 1.0,
         "full_attention_interval": keys.count("full_attention_interval", 4),
         "shared_expert_intermediate_size": keys.get("expert_shared_feed_forward_length", int) or None,
@@ -190,9 +200,7 @@ def _gguf_config(keys: Keys, common: Config) -> Config:
         "linear_value_head_dim": keys.count("ssm.inner_size") // heads,
         "linear_num_key_heads": key_heads,
         "linear_num_value_heads": heads,
-        # Qwen3.5's converter reorders the value heads, and with them the output's columns, which share
-        # scales. That cannot be undone on quantized blocks, so the model follows the file's order.
-        "linear_value_heads_tiled": (keys.architecture != "qwen3next" and key_heads != heads) or None,
+        "linear_value_heads_tiled": (reordered and key_heads != heads) or None,
     }
 
 
@@ -205,14 +213,16 @@ def _undo_conversion(tensor: Tensor, config: Config) -> Iterable[Tensor]:
         return [replace(tensor, shape=(shape[0], 1, shape[1]))]
     if name.endswith("shared_expert_gate.weight"):
         return [replace(tensor, shape=(1, shape[-1]))]
-    return [tensor] if name.endswith("linear_attn.norm.weight") else undo_norm_shift(tensor, config)
+    as_published = name.endswith("linear_attn.norm.weight") or name.startswith("mtp.")
+    return [tensor] if as_published else undo_norm_shift(tensor, config)
 
 
 def _name_mtp(tensor: Tensor, config: Config) -> Iterable[Tensor]:
-    """The file's last blocks are MTP layers."""
-    if found := re.fullmatch(r"blk\.\d+\.nextn\.(\w+)\.weight", tensor.name):
-        module = _GGUF_MTP_NAMES.get(found[1])  # any others are copies of the model's own tables
-        return [replace(tensor, name=f"mtp.{module}.weight")] if module else []
+    """In llama.cpp's layout, the file's last blocks are MTP layers."""
+    if tensor.name.endswith(("embed_tokens.weight", "head.weight")) and re.match(r"mtp\.|blk\.", tensor.name):
+        return []  # a copy of one of the model's own tables
+    if found := re.fullmatch(r"(?:blk\.\d+\.nextn|mtp)\.([\w.]+)\.weight", tensor.name):
+        return [replace(tensor, name=f"mtp.{_GGUF_MTP_NAMES.get(found[1], found[1])}.weight")]
     found = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", tensor.name)
     if found and (number := int(found[1]) - config["num_hidden_layers"]) >= 0:
         return [replace(tensor, name=f"mtp.layers.{number}.{found[2]}")]
@@ -221,7 +231,7 @@ def _name_mtp(tensor: Tensor, config: Config) -> Iterable[Tensor]:
 
 _GGUF_MTP_NAMES = {
     "eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden",
-    "shared_head_norm": "norm",
+    "shared_head_norm": "norm", "shared_head.norm": "norm",
 }  # fmt: skip
 _GGUF_NAMES = {
     "attn_qkv": "linear_attn.in_proj_qkv", "attn_gate": "linear_attn.in_proj_z",
@@ -229,19 +239,19 @@ _GGUF_NAMES = {
     "ssm_in": "linear_attn.in_proj_qkvz", "ssm_ba": "linear_attn.in_proj_ba",
     "ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias", "ssm_conv1d": "linear_attn.conv1d",
     "ssm_norm": "linear_attn.norm", "ssm_out": "linear_attn.out_proj",
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate", "ssm_dt": "linear_attn.dt_bias",
     **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")},
 }  # fmt: skip
 _GGUF_TYPES = {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text", "qwen3next": "qwen3_next"}
+_GGUF = GgufLayout(
+    "qwen3_next", _gguf_config, _GGUF_NAMES, [_undo_conversion, _name_mtp], tokenizer={"pre": "qwen2"}
+)
 _SIZES = {"4B": (2560, 32), "9B": (4096, 32), "27B": (5120, 64), "35B-A3B": (2048, 40)}
 
 QWEN3_5 = Family(
     MODEL_TYPES,
     read_qwen3_5_config,
-    gguf={
-        architecture: GgufLayout(model_type, _gguf_config, _GGUF_NAMES, [_undo_conversion, _name_mtp])
-        for architecture, model_type in _GGUF_TYPES.items()
-    },
+    gguf=dict.fromkeys(_GGUF_TYPES, replace(_GGUF, tokenizer={"pre": "qwen35"})) | {"qwen3next": _GGUF},
     multimodal={"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"},
     mtp=MtpLayer(_mtp_layer, centred_norms=True),
     chat_template="qwen3.5",

@@ -4,17 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft.checkpoints.gguf.layout import (
-    GgufLayout,
-)
+from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys
 from foredraft.checkpoints.weights import Weights
-from foredraft.models.family import (
-    AttentionSpec,
-    Decoder,
-    Family,
-    KnownHead,
-    ModelConfig,
-)
+from foredraft.models.family import AttentionSpec, Decoder, Family, KnownHead, ModelConfig
 from foredraft.models.layers import GatedMlp, Modules, PreNormLayer, SelfAttention
 from foredraft.models.mixture import SparseMlp, read_mixture, sparse_layers
 from foredraft.models.ops import MixtureSpec, Ops, Value
@@ -47,7 +39,7 @@ class Qwen3MoeConfig(ModelConfig):
 
 
 def read_qwen3_moe_config(values: Mapping[str, Any], name: str) -> Qwen3MoeConfig:
-    config = Settings({"num_experts": values.get("num_local_experts"), **values}, f"{name}'s config.json")
+    config = Settings.of({"num_experts": values.get("num_local_experts"), **values}, name)
     config.expect_class("Qwen3MoeForCausalLM")
     config.expect("hidden_act", "silu", "swish")
     config.expect("use_sliding_window", False)
@@ -71,11 +63,15 @@ def read_qwen3_moe_config(values: Mapping[str, Any], name: str) -> Qwen3MoeConfi
     return result
 
 
+def _gguf_config(keys: Keys, common: Config) -> Config:
+    """Only Ollama's files say whether the experts' weights are normalised. llama.cpp always does it."""
+    return {"norm_topk_prob": keys.get("norm_top_k_prob", bool) is not False}
+
+
 QWEN3_MOE = Family(
     ["qwen3_moe"],
     read_qwen3_moe_config,
-    # No key says that the experts' weights are normalised. llama.cpp always does it.
-    gguf={"qwen3moe": GgufLayout("qwen3_moe", lambda keys, common: {"norm_topk_prob": True})},
+    gguf={"qwen3moe": GgufLayout("qwen3_moe", _gguf_config, tokenizer={"pre": "qwen2"})},
     chat_template="qwen3",
     heads=[KnownHead(2048, 48, "RedHatAI/Qwen3-30B-A3B-speculator.dflash", "Qwen3-30B-A3B")],
 )

@@ -1,9 +1,10 @@
-"""Typed access to the keys of a config.json, which remembers the ones never asked for."""
+"""Typed access to the keys of a model's config, which remembers the ones never asked for."""
 
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from foredraft.checkpoints.gguf.layout import HEADER_KEYS
 from foredraft.errors import InputError
 
 # Keys that describe training, tooling or tokens, and have no part in a forward pass.
@@ -20,6 +21,16 @@ class Settings:
         self.source = source
         self.unread = set(self.values)
 
+    @classmethod
+    def of(cls, values: Mapping[str, Any], name: str) -> "Settings":
+        """The config of the model or head with this name."""
+        return cls(values, f"{name}'s {'header' if HEADER_KEYS in values else 'config.json'}")
+
+    def _where(self, key: str) -> str:
+        """The file, and the key as the file names it."""
+        names = self.values.get(HEADER_KEYS)
+        return f"{self.source}: {names.get(key, key) if isinstance(names, dict) else key}"
+
     def get(self, key: str, default: Any = None) -> Any:
         self.unread.discard(key)
         return self.values.get(key, default)
@@ -27,7 +38,7 @@ class Settings:
     def section(self, key: str) -> "Settings":
         values = self.get(key, {})
         if not isinstance(values, Mapping):
-            raise InputError(f"{self.source}: {key} must be an object")
+            raise InputError(f"{self._where(key)} must be an object")
         return Settings(values, f"{self.source}, {key}")
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 24) -> int:
@@ -36,14 +47,14 @@ class Settings:
             value = int(value)
         if type(value) is not int or not least <= value <= most:
             raise InputError(
-                f"{self.source}: {key} must be a whole number from {least} to {most}, not {value!r}"
+                f"{self._where(key)} must be a whole number from {least} to {most}, not {value!r:.80}"
             )
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < 1e38:
-            raise InputError(f"{self.source}: {key} must be a positive number, not {value!r}")
+            raise InputError(f"{self._where(key)} must be a positive number, not {value!r:.80}")
         return float(value)
 
     def optional_positive(self, key: str) -> float | None:
@@ -52,15 +63,15 @@ class Settings:
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
         if value not in (True, False):
-            raise InputError(f"{self.source}: {key} must be true or false, not {value!r}")
+            raise InputError(f"{self._where(key)} must be true or false, not {value!r:.80}")
         return bool(value)
 
     def expect(self, key: str, *implemented: object) -> None:
         """Refuses the key unless it is absent or has one of these values."""
         value = self.get(key)
         if value is not None and value not in implemented:
-            shown = "" if isinstance(value, dict) else f" = {value!r}"
-            raise InputError(f"{self.source}: {key}{shown} is not implemented; use a checkpoint without it")
+            shown = "" if isinstance(value, dict) else f" = {value!r:.80}"
+            raise InputError(f"{self._where(key)}{shown} is not implemented; use a checkpoint without it")
 
     def ignore(self, *keys: str) -> None:
         """For keys that published configs have and transformers does not use."""
@@ -110,4 +121,6 @@ class Settings:
 
     def warn_of_unread(self, family: str) -> None:
         if unknown := sorted(key for key in self.unread if not key.startswith(_BOOKKEEPING)):
+            if HEADER_KEYS in self.values:  # only the keys that change the arithmetic are taken from a header
+                self.expect(unknown[0])
             warnings.warn(f"{self.source}: a {family} model has no option {', '.join(unknown)}", stacklevel=3)

@@ -4,10 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from foredraft.checkpoints.gguf.layout import (
-    GgufLayout,
-    undo_rope_interleaving,
-)
+from foredraft.checkpoints.gguf.layout import GgufLayout, undo_rope_interleaving
 from foredraft.errors import InputError
 from foredraft.models.family import Family
 from foredraft.models.llama import LlamaConfig, read_llama_config
@@ -20,7 +17,7 @@ _DEFAULTS = {
 
 
 def read_smollm3_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
-    config = Settings({**_DEFAULTS, **values}, f"{name}'s config.json")
+    config = Settings.of({**_DEFAULTS, **values}, name)
     config.expect_class("SmolLM3ForCausalLM")
     config.expect("use_sliding_window", False)
     config.ignore("sliding_window")

@@ -20,12 +20,14 @@ class TokenizerParts(NamedTuple):
     special_tokens: dict[str, str]  # by role, such as "eos_token"
     template: str | None
     tool_use_template: str | None = None
+    # llama.cpp and Ollama treat a rendered chat as any other prompt. transformers leaves BOS to the template.
+    adds_bos_to_chats: bool = False
 
 
 class Tokenizer:
     def __init__(self, source: Path | TokenizerParts) -> None:
         parts = source if isinstance(source, TokenizerParts) else _read_folder(source)
-        self._tokenizer, self._special_tokens, template, tool_use = parts
+        self._tokenizer, self._special_tokens, template, tool_use, self._adds_bos_to_chats = parts
         self.use_template(template, for_chat=bool(template), tool_use=tool_use)
 
     def use_template(self, source: str | None, for_chat: bool, tool_use: str | None = None) -> None:
@@ -76,7 +78,7 @@ class Tokenizer:
 
     def encode_chat(self, text: str) -> list[int]:
         """Encodes a rendered chat, in which escaped names of control tokens are plain text."""
-        return self._encode(text, add_special_tokens=False)
+        return self.encode_prompt(text) if self._adds_bos_to_chats else self.encode(text)
 
     @cached_property
     def control_tokens(self) -> ControlTokens:

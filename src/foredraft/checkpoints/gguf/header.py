@@ -6,13 +6,15 @@ The gguf package's reader makes an array for every token, which takes seconds, a
 import mmap
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
+from foredraft.checkpoints.quantized import in_gguf_order
 from foredraft.checkpoints.tensor import Tensor
 from foredraft.errors import InputError
 from foredraft.files import refuse_lfs_pointer
@@ -23,6 +25,7 @@ MAX_ITEMS = 1 << 22  # in all of a file's arrays together
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
+_OLLAMA_MXFP4 = 4  # a tensor type that llama.cpp had retired
 
 T = TypeVar("T")
 
@@ -50,6 +53,15 @@ class Header:
 
     def damaged(self, cause: str) -> InputError:
         return _damaged(self.name, cause)
+
+
+class _PairedMxfp4(Tensor):
+    """MXFP4 as in Ollama's first gpt-oss files, where a byte holds two neighbouring weights."""
+
+    def mapped(self) -> NDArray[Any]:
+        stored = super().mapped()
+        blocks = stored.reshape(-1, 17)  # a scale, and 32 weights
+        return np.hstack([blocks[:, :1], in_gguf_order(blocks[:, 1:])]).reshape(stored.shape)
 
 
 def read_header(path: Path, name: str) -> Header:
@@ -105,28 +117,34 @@ class _Parser:
             (key,) = self._strings(1)
             self._require(key not in header.metadata, f"it has the key {key[:80]!r} twice")
             header.metadata[key] = self._value(self._number("I"))
-        entries = [self._tensor_entry() for _ in range(tensor_count)]
+        entries = [self._tensor_entry(path) for _ in range(tensor_count)]
 
         alignment = header.get("general.alignment", int)
         alignment = 32 if alignment is None else alignment
         self._require(alignment > 0 and alignment.bit_count() == 1, "its alignment is no power of two")
         start, expected = self._at + -self._at % alignment, 0
-        for offset, name, dtype, shape in sorted(entries):
+        # Ollama's converter writes empty tensors for the RoPE factors of a Phi model that has none.
+        for tensor in sorted((x for x in entries if x.shape != (0,)), key=lambda tensor: tensor.offset):
             # Tensors lie end to end, so a false offset, type or shape shows as a gap or an overlap.
+            name, offset = tensor.name, tensor.offset
             self._require(offset == expected, f"{name!r} does not begin where the tensor before it ends")
             self._require(name not in header.tensors, f"it has the tensor {name!r} twice")
-            header.tensors[name] = tensor = Tensor(name, path, start + offset, dtype, shape)
+            header.tensors[name] = replace(tensor, offset=start + offset)
             end = offset + tensor.stored_bytes
             self._require(start + end <= size, f"{name!r} ends at byte {start + end:,} of {size:,}")
             expected = end + -end % alignment
         return header
 
-    def _tensor_entry(self) -> tuple[int, str, str, tuple[int, ...]]:
+    def _tensor_entry(self, path: Path) -> Tensor:
+        """Its offset counts from the start of the tensors' data."""
         (name,), rank = self._strings(1), self._number("I")
         self._require(len(name) < 256 and name.isprintable(), "a tensor's name is not text")
         self._require(1 <= rank <= 4, f"{name!r} has {rank} dimensions")
         shape = tuple(reversed([self._number("Q") for _ in range(rank)]))
         number, offset = self._number("I"), self._number("Q")
+        form = Tensor
+        if number == _OLLAMA_MXFP4:
+            form, number = _PairedMxfp4, gguf.GGMLQuantizationType.MXFP4
         if number not in gguf.GGML_QUANT_SIZES:
             raise InputError(
                 f"{self._name}: {name!r} has the tensor type {number}, which the gguf package does not know; "
@@ -134,8 +152,9 @@ class _Parser:
             )
         kind = gguf.GGMLQuantizationType(number)
         whole_blocks = shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0
-        self._require(all(shape) and whole_blocks, f"{name!r} cannot have shape {shape} as {kind.name}")
-        return offset, name, kind.name, shape
+        possible = whole_blocks and (all(shape) or rank == 1)
+        self._require(possible, f"{name!r} cannot have shape {shape} as {kind.name}")
+        return form(name, path, offset, kind.name, shape)
 
     def _value(self, kind: int) -> Any:
         if kind != _ARRAY:

@@ -1,7 +1,8 @@
 """How to get back, from a GGUF file, the config and the tensors that transformers has.
 
 This is what all architectures share. Each family's file in `models/` has the rest, as a `GgufLayout`.
-The facts come from llama.cpp's converter (`conversion/`) and loaders (`src/models/`).
+The facts come from llama.cpp's converter (`conversion/`) and loaders (`src/models/`), and from Ollama's
+(`convert/` and `llama/compat/`).
 """
 
 import re
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from foredraft.checkpoints.tensor import Tensor
+from foredraft.errors import InputError
 
 if TYPE_CHECKING:  # it imports the gguf package, which is slow
     from foredraft.checkpoints.gguf.header import Header
@@ -20,6 +22,22 @@ Config = dict[str, Any]
 Rewrite = Callable[[Tensor, Config], Iterable[Tensor]]
 T = TypeVar("T")
 
+# In a config that was made from a header, this entry gives the header's names for its keys, for errors.
+HEADER_KEYS = "_gguf_keys"
+_KEYS = {
+    "hidden_size": "embedding_length", "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count", "max_position_embeddings": "context_length",
+    "num_attention_heads": "attention.head_count", "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length", "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base", "num_experts": "expert_count", "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length", "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+}  # fmt: skip
+# By transformers' name for an option of RoPE's scaling, its names under "rope.scaling.": llama.cpp's first.
+_YARN_KEYS = {
+    "original_max_position_embeddings": ["original_context_length"], "attention_factor": ["yarn_attn_factor"],
+    "beta_fast": ["yarn_beta_fast", "beta_fast"], "beta_slow": ["yarn_beta_slow", "beta_slow"],
+}  # fmt: skip
 # By GGUF's name, transformers'. A layer's names lack the layer's prefix. A key is a tensor's whole name,
 # or its module's, which is followed by ".weight" or ".bias". A star stands for an expert's number.
 _NAMES = {
@@ -32,7 +50,7 @@ _NAMES = {
     "ffn_gate_inp": "mlp.gate",
     **{f"ffn_{x}_exps": f"mlp.experts.*.{x}_proj" for x in ("gate", "up", "gate_up", "down")},
 }  # fmt: skip
-_PARTS = re.compile(r"(?:blk\.(\d{1,6})\.)?(.*?)(\.weight|\.bias)?")
+_PARTS = re.compile(r"(?:(blk|mtp\.layers)\.(\d{1,6})\.)?(.*?)(\.weight|\.bias)?")
 _MOST_EXPERTS = 4096
 
 
@@ -56,6 +74,13 @@ class Keys:
             raise self.header.damaged(f"{self.architecture}.{key} is {'missing' if value is None else value}")
         return value
 
+    def expect(self, key: str, *implemented: object) -> None:
+        """Refuses the key unless it is absent or has one of these values."""
+        if (value := self.raw(key)) not in (None, *implemented):
+            raise InputError(
+                f"{self.header.name}: {self.architecture}.{key} = {value!r:.80} is not implemented"
+            )
+
     def vector(self, name: str) -> list[float] | None:
         """A setting that is stored as a tensor."""
         tensor = self.header.tensors.get(f"{name}.weight")
@@ -73,20 +98,21 @@ class GgufLayout:
     names: Mapping[str, str] = field(default_factory=dict)
     rewrites: Sequence[Rewrite] = ()  # each takes a renamed tensor, and gives those that stand for it
     root: str = "model."  # before every name but the output layer's
+    tokenizer: Mapping[str, Any] = field(default_factory=dict)  # for keys under tokenizer.ggml that it lacks
 
     def name_of(self, stored: str) -> str:
         """An unknown tensor keeps its name, and the model then refuses it."""
         found, names = _PARTS.fullmatch(stored), {**_NAMES, **self.names}
         assert found
-        layer, module, suffix = found.groups("")
+        stack, layer, module, suffix = found.groups("")
         if not (name := names.get(module + suffix) or (module in names and names[module] + suffix)):
             return stored
-        root = "" if module == "output" else self.root
+        root = "" if module == "output" else self.root if stack in ("", "blk") else "mtp."
         return f"{root}layers.{layer}.{name}" if layer else root + name
 
     def restore(self, stored: Iterable[Tensor], config: Config) -> list[Tensor]:
         tensors = [replace(tensor, name=self.name_of(tensor.name)) for tensor in stored]
-        for rewrite in (_unstack_experts, *self.rewrites):
+        for rewrite in (_unstack_experts, *self.rewrites, _halve_experts):
             tensors = [made for tensor in tensors for made in rewrite(tensor, config)]
         return tensors
 
@@ -94,46 +120,54 @@ class GgufLayout:
 def common_config(keys: Keys) -> Config:
     """The keys that every decoder has. The model's own file checks their values."""
     tensors, hidden_size = keys.header.tensors, keys.count("embedding_length")
-    embedding = tensors.get("token_embd.weight")
+    config = {ours: _one_value(keys.raw(key)) for ours, key in _KEYS.items()}
     head_dim = keys.get("attention.key_length", int) or hidden_size // keys.count("attention.head_count")
     rotated = keys.get("rope.dimension_count", int) or head_dim
-    return {
+    embedding = tensors.get("token_embd.weight")
+    if not config["num_experts"]:
+        config |= dict.fromkeys(["num_experts_per_tok", "moe_intermediate_size"])
+    elif not config["moe_intermediate_size"]:  # Ollama's converter leaves it out
+        stacks = (tensor for name, tensor in tensors.items() if name.endswith(".ffn_down_exps.weight"))
+        config["moe_intermediate_size"] = next((stack.shape[-1] for stack in stacks), None)
+    return config | {
+        HEADER_KEYS: {ours: f"{keys.architecture}.{key}" for ours, key in _KEYS.items()},
         "vocab_size": embedding.shape[0] if embedding else keys.get("vocab_size", int),
-        "hidden_size": hidden_size,
-        "intermediate_size": keys.raw("feed_forward_length"),
         "num_hidden_layers": keys.count("block_count"),
-        "num_attention_heads": keys.raw("attention.head_count"),
-        "num_key_value_heads": keys.raw("attention.head_count_kv") or keys.raw("attention.head_count"),
+        "num_key_value_heads": config["num_key_value_heads"] or config["num_attention_heads"],
         "head_dim": head_dim,
         "max_position_embeddings": keys.count("context_length"),
-        "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
         "tie_word_embeddings": "output.weight" not in tensors,
-        "rope_theta": keys.get("rope.freq_base", float),
-        "rope_scaling": _rope_scaling(keys),
+        "rope_scaling": rope_scaling(keys),
         "partial_rotary_factor": rotated / head_dim if head_dim and rotated != head_dim else None,
-        "num_experts": keys.get("expert_count", int) or None,
-        "num_experts_per_tok": keys.get("expert_used_count", int) or None,
-        "moe_intermediate_size": keys.get("expert_feed_forward_length", int) or None,
-        "attn_logit_softcapping": keys.get("attn_logit_softcapping", float) or None,
-        "final_logit_softcapping": keys.get("final_logit_softcapping", float) or None,
         "is_causal": False if keys.get("attention.causal", bool) is False else None,
     }
 
 
-def _rope_scaling(keys: Keys) -> Config | None:
+def _one_value(value: Any) -> Any:
+    """Ollama's converter writes 0 for what a config lacks, and may list one value for every layer."""
+    distinct = set(value) - {0} if isinstance(value, list) else {value}
+    return (distinct.pop() if len(distinct) == 1 else value) or None
+
+
+def rope_scaling(keys: Keys, usual_kind: str = "linear") -> Config | None:
+    def number(*names: str) -> float | None:
+        return next(filter(None, (keys.get(f"rope.scaling.{name}", float) for name in names)), None)
+
+    for key, neutral in {"yarn_ext_factor": 1, "extrapolation_factor": 1, "yarn_log_multiplier": 0}.items():
+        keys.expect(f"rope.scaling.{key}", neutral)
+    if factors := {f"{x}_factor": v for x in ("short", "long") if (v := keys.vector(f"rope_factors_{x}"))}:
+        return {"rope_type": "longrope", "attention_factor": number("attn_factor") or 1.0, **factors}
+    kind = keys.get("rope.scaling.type", str) or usual_kind
+    factor = number("factor") or keys.get("rope.scale_linear", float)
+    if kind == "yarn":
+        options = {ours: number(*names) for ours, names in _YARN_KEYS.items()}
+        options |= {"factor": factor, "attn_factor": number("attn_factor")}
+        return {"rope_type": kind} | {key: value for key, value in options.items() if value}
+    keys.expect("rope.scaling.attn_factor", 1)
+    scaled = kind != "none" and (kind != "linear" or factor not in (None, 1))
     if divisors := keys.vector("rope_freqs"):
-        return {"rope_type": "divisors", "divisors": divisors}
-    kind = keys.get("rope.scaling.type", str) or "linear"
-    factor = keys.get("rope.scaling.factor", float) or keys.get("rope.scale_linear", float)
-    if kind == "none" or (kind == "linear" and factor in (None, 1)):
-        return None
-    yarn = {
-        "original_max_position_embeddings": keys.get("rope.scaling.original_context_length", int),
-        "attention_factor": keys.get("rope.scaling.yarn_attn_factor", float),
-        "beta_fast": keys.get("rope.scaling.yarn_beta_fast", float),
-        "beta_slow": keys.get("rope.scaling.yarn_beta_slow", float),
-    }
-    return {"rope_type": kind, "factor": factor} | {k: v for k, v in yarn.items() if v and kind == "yarn"}
+        return {"rope_type": "divisors", "divisors": divisors} | ({"factor": factor} if scaled else {})
+    return {"rope_type": kind, "factor": factor} if scaled else None
 
 
 def undo_rope_interleaving(tensor: Tensor, config: Config) -> Iterable[Tensor]:
@@ -159,8 +193,12 @@ def _unstack_experts(tensor: Tensor, config: Config) -> Iterable[Tensor]:
         return [replace(tensor, name=name.replace(".*.", ".").replace(".bias", "_bias"))]
     if ".*." not in name or len(shape) != 3 or shape[0] > _MOST_EXPERTS:
         return [tensor]
-    names = [name.replace("*", str(expert)) for expert in range(shape[0])]
-    if "gate_up" in name and shape[1] % 2 == 0:
-        names = [each.replace("gate_up", half) for each in names for half in ("gate", "up")]
-        tensor = replace(tensor, shape=(len(names), shape[1] // 2, shape[2]))
-    return [tensor.part(index, each) for index, each in enumerate(names)]
+    return [tensor.part(expert, name.replace("*", str(expert))) for expert in range(shape[0])]
+
+
+def _halve_experts(tensor: Tensor, config: Config) -> Iterable[Tensor]:
+    name, (rows, *rest) = tensor.name, tensor.shape
+    if "experts." not in name or not name.endswith(".gate_up_proj.weight") or rows % 2:
+        return [tensor]
+    halves = replace(tensor, shape=(2, rows // 2, *rest))
+    return [halves.part(index, name.replace("gate_up", x)) for index, x in enumerate(("gate", "up"))]

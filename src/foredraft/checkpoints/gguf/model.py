@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import numpy as np
 
 from foredraft.checkpoints.gguf.header import Header, read_split
 from foredraft.checkpoints.gguf.layout import GgufLayout, Keys, common_config
 from foredraft.checkpoints.gguf.vocabulary import Vocabulary
-from foredraft.checkpoints.tensor import BLOCK_TYPES, DecodedTensor, Quantization, Tensor, decode
+from foredraft.checkpoints.tensor import PACKED_BITS, Quantization, Tensor
 from foredraft.errors import InputError
 from foredraft.text.tokenizer import Tokenizer, TokenizerParts
 
@@ -25,9 +24,13 @@ _SAMPLING = {
     "top_p": "top_p",
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
+    "mirostat": "mirostat",
+    "xtc_probability": "xtc_probability",
 }
+_NOT_POSITIVE = {"temperature": (0,), "repeat_last_n": (0, -1)}  # in the others, that turns them off
 # The config has RoPE's tensors. Ollama keeps a vision or audio tower in the same file as the text model.
-_LEFT_OUT = ("rope_freqs.", "rope_factors_", "v.", "a.", "mm.")
+_LEFT_OUT = ("rope_freqs.", "rope_factors_", "v.", "a.", "mm.", "model.vision_tower.")
 
 
 class GgufModel:
@@ -56,8 +59,7 @@ class GgufModel:
             label = label if named in ("F32", "F16", "BF16") else named
         counts = [math.prod(tensor.shape) for tensor in tensors]
         held = sum(
-            8 * tensor.stored_bytes if tensor.dtype in BLOCK_TYPES else 8.5 * count
-            for tensor, count in zip(tensors, counts, strict=True)
+            PACKED_BITS.get(tensor.dtype, 8.5) * count for tensor, count in zip(tensors, counts, strict=True)
         )
         return Quantization(label, held / sum(counts))
 
@@ -67,24 +69,24 @@ class GgufModel:
 
     def tensors(self) -> list[Tensor]:
         tensors = self._layout.restore(self._stored_tensors(), self.config)
-        others = {tensor.dtype for tensor in tensors if tensor.quantized} - set(BLOCK_TYPES)
-        for dtype in others:
-            try:
-                decode(np.zeros((1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]][1]), "u1"), dtype)
-            except NotImplementedError:
-                raise InputError(
-                    f"{self.name} has {dtype} weights, which the gguf package cannot decode; "
-                    "give another quantization, such as Q4_K_M"
-                ) from None
-        return [DecodedTensor.of(tensor) if tensor.dtype in others else tensor for tensor in tensors]
+        if others := {tensor.dtype for tensor in tensors if tensor.quantized} - PACKED_BITS.keys():
+            raise InputError(
+                f"{self.name} has {min(others)} weights, which foredraft cannot decode; "
+                "give another quantization, such as Q4_K_M"
+            )
+        return tensors
 
     @cached_property
     def text(self) -> tuple[Tokenizer, dict[str, Any]]:
         """The tokenizer, and what generation_config.json would hold."""
-        vocabulary = Vocabulary(self.header, self.config.get("vocab_size"))
+        vocabulary = Vocabulary(self.header, self.config.get("vocab_size"), self._layout.tokenizer)
         templates = self.chat_template, self.header.get("tokenizer.chat_template.tool_use", str)
-        parts = TokenizerParts(vocabulary.pipeline(), vocabulary.special_tokens(), *templates)
+        parts = TokenizerParts(
+            vocabulary.pipeline(), vocabulary.special_tokens(), *templates, adds_bos_to_chats=True
+        )
         generation_config = {**self._sampling(), "eos_token_id": vocabulary.end_tokens()}
+        if suppressed := vocabulary.suppressed_tokens():
+            generation_config["suppress_tokens"] = suppressed
         for key in ("tokens", "merges", "scores", "token_type"):  # tens of megabytes, now in the tokenizer
             self.header.metadata.pop(f"tokenizer.ggml.{key}", None)
         return Tokenizer(parts), generation_config
@@ -93,9 +95,11 @@ class GgufModel:
         settings = {}
         for key, own in _SAMPLING.items():
             value = self.header.metadata.get(f"general.sampling.{own}")
-            if type(value) in (int, float) and (value > 0 or (value == 0 and key == "temperature")):
+            if type(value) in (int, float) and (value > 0 or value in _NOT_POSITIVE.get(key, ())):
                 settings[key] = value
-        if settings.keys() - {"repetition_penalty"}:
+        if order := self.header.get("general.sampling.sequence", str):
+            settings["sequence"] = order
+        if settings.keys() - {"repetition_penalty", "repeat_last_n"}:
             settings["do_sample"] = settings.get("temperature") != 0
         return settings
 
@@ -109,6 +113,8 @@ def _architecture_of(header: Header, known: Collection[str]) -> str:
         problem = "an image projector, not a language model; give the model's own file, which lies beside it"
     elif kind == "adapter":
         problem = "a LoRA adapter; merge it into its model with llama-export-lora, and give that"
+    elif header.metadata.get(f"{name}.pooling_type") not in (None, 0):
+        problem = "an embedding model, which writes no text; give a language model"
     elif not header.tensors or not name:
         problem = "a GGUF file with no model in it; give the model's own file"
     elif name not in known:

@@ -1,6 +1,7 @@
 """Rebuilds a model's tokenizer from the vocabulary in its GGUF header."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from gguf import TokenType
@@ -9,6 +10,8 @@ from tokenizers import Tokenizer as Pipeline
 
 from foredraft.checkpoints.gguf.header import Header
 from foredraft.errors import InputError
+
+T = TypeVar("T")
 
 
 class _Splitting(NamedTuple):
@@ -67,16 +70,18 @@ def _by_case(digits: str, ending: str = "") -> tuple[str]:
 _SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "gpt-2 phi-2": _Splitting((_GPT2,)),
+        "gpt-2 phi-2 mellum": _Splitting((_GPT2,)),
         "smollm starcoder refact": _Splitting((_DIGIT, _GPT2)),
         "deepseek-coder": _Splitting(_DEEPSEEK_CODER),
-        "llama-bpe llama3 llama-v3": _Splitting(_by_word(_THREE_DIGITS), whole_words=True, bos=True),
+        "llama-bpe llama3 llama-v3 falcon3": _Splitting(_by_word(_THREE_DIGITS), whole_words=True, bos=True),
         "smaug-bpe": _Splitting(_by_word(_THREE_DIGITS), whole_words=True),
         "dbrx": _Splitting(_by_word(_THREE_DIGITS)),
-        "qwen2 deepseek-r1-qwen": _Splitting(_by_word(_DIGIT), nfc=True),
+        "qwen2 deepseek-r1-qwen megrez": _Splitting(_by_word(_DIGIT), nfc=True),
         "qwen35": _Splitting(_by_word(_DIGIT, r"\p{L}\p{M}"), nfc=True),
         "tekken pixtral": _Splitting(_by_case(_DIGIT), whole_words=True, bos=True),
         "gpt-4o": _Splitting(_by_case(_THREE_DIGITS, f"{_ENDINGS}?"), whole_words=True),
+        # llama.cpp's way for a file that names none, as Ollama's converter leaves any that it does not know.
+        "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
     }.items()
     for name in names.split()
 }
@@ -84,7 +89,14 @@ _SPLITTINGS = {
 # A header has room for one end-of-sequence token of each kind, so the others are known by their text.
 _END_TOKENS = {
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|return|>",
-    "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>",
+    "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>", "<EOT>",
+    "<\uff5cend▁of▁sentence\uff5c>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
+}  # fmt: skip
+# Some converters type these as normal tokens. They would then be spelled out in pieces, and end nothing.
+_MARKUP = _END_TOKENS | {
+    "<bos>", "<start_of_turn>", "<|turn>", "<|im_start|>", "<|start_header_id|>", "<|end_header_id|>",
+    "<|start|>", "<|message|>", "<|channel|>", "<|constrain|>", "<|fim_prefix|>", "<|fim_suffix|>",
+    "<|fim_middle|>",
 }  # fmt: skip
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SPECIAL = {TokenType.CONTROL, TokenType.UNKNOWN}
@@ -95,9 +107,9 @@ _SPACE = "▁"
 
 
 class Vocabulary:
-    def __init__(self, header: Header, rows: int | None = None) -> None:
-        """Tokens past the model's `rows` are left out."""
-        self._header = header
+    def __init__(self, header: Header, rows: int | None = None, usual: Mapping[str, Any] = {}) -> None:
+        """Tokens past the model's `rows` are left out. `usual` has values for keys that are absent."""
+        self._header, self._usual = header, usual
         tokens = header.items("tokenizer.ggml.tokens", str)
         self._types = header.items("tokenizer.ggml.token_type", int) or [TokenType.NORMAL] * len(tokens)
         if not tokens or len(self._types) < len(tokens):
@@ -107,6 +119,12 @@ class Vocabulary:
             tokens.pop()
         self._ids = dict(zip(reversed(tokens), reversed(range(len(tokens))), strict=True))
         self._added = {t: kind for t, kind in zip(tokens, self._types, strict=False) if kind in _ADDED and t}
+        self._added |= dict.fromkeys(
+            sorted(_MARKUP & self._ids.keys() - self._added.keys()), TokenType.CONTROL
+        )
+        self._kind = self._setting("model", str)
+        if self._kind == "llama" and self._setting("pre", str) == "gemma4":  # as Ollama's files have it
+            self._kind = "gemma4"
 
     def special_tokens(self) -> dict[str, str]:
         """Under the names that chat templates use."""
@@ -121,13 +139,15 @@ class Vocabulary:
         ids.update(self._header.items("tokenizer.ggml.eos_token_ids", int))
         return sorted(token for token in ids if token is not None and 0 <= token < len(self._tokens))
 
+    def suppressed_tokens(self) -> list[int]:
+        return self._header.items("tokenizer.ggml.suppress_tokens", int)
+
     def pipeline(self) -> Any:
-        header, kind = self._header, self._header.get("tokenizer.ggml.model", str)
+        header, kind = self._header, self._kind
         if kind not in ("gpt2", "llama", "gemma4"):
             raise InputError(f"{header.name}: the tokenizer {kind!r:.80} is not implemented")
         pipeline, usual_bos = self._byte_level() if kind == "gpt2" else (self._sentencepiece(kind), True)
-        # Phi-3's added tokens swallow the white space after them, which the header cannot say.
-        swallows = kind == "llama" and header.metadata.get("general.architecture") == "phi3"
+        swallows = kind == "llama" and bool(self._usual.get("strip_after_added_tokens"))
         for special in (True, False):
             added = [
                 AddedToken(text, normalized=False, rstrip=swallows and text not in ("<s>", "<|endoftext|>"))
@@ -135,20 +155,28 @@ class Vocabulary:
                 if (token_type in _SPECIAL) == special
             ]
             (pipeline.add_special_tokens if special else pipeline.add_tokens)(added)
-        adds_bos, bos = header.get("tokenizer.ggml.add_bos_token", bool), self._id_of("bos")
-        if bos is not None and (usual_bos if adds_bos is None else adds_bos):
-            pipeline.post_processor = processors.TemplateProcessing("BOS $A", special_tokens=[("BOS", bos)])
+        adds_bos = self._setting("add_bos_token", bool)
+        # Gemma 4 writes nonsense without BOS, so llama.cpp adds it whatever the file says.
+        wanted = {
+            "bos": kind == "gemma4" or (usual_bos if adds_bos is None else adds_bos),
+            "eos": self._setting("add_eos_token", bool),
+        }
+        if ids := {role: at for role in wanted if wanted[role] and (at := self._id_of(role)) is not None}:
+            order = [part for part in ("bos", "$A", "eos") if part in ("$A", *ids)]
+            pipeline.post_processor = processors.TemplateProcessing(order, special_tokens=list(ids.items()))
         return pipeline
 
+    def _setting(self, key: str, kind: type[T]) -> T | None:
+        value = self._header.get(f"tokenizer.ggml.{key}", kind)
+        return self._usual.get(key) if value in (None, "", "default") else value
+
     def _byte_level(self) -> tuple[Any, bool]:
-        name = self._header.get("tokenizer.ggml.pre", str)
+        is_llama_3 = "<|start_header_id|>" in self._ids  # whose first files named no pre-tokenizer
+        name = self._setting("pre", str) or ("llama-bpe" if is_llama_3 else "default")
         if name not in _SPLITTINGS:
-            cause = (
-                "does not name its pre-tokenizer" if name is None else f"has the pre-tokenizer {name!r:.80}"
-            )
             raise InputError(
-                f"{self._header.name} {cause}, so how it splits text is unknown; give the model's "
-                f"safetensors, or a GGUF file with one of {', '.join(_SPLITTINGS)}"
+                f"{self._header.name} has the pre-tokenizer {name!r:.80}, so how it splits text is unknown; "
+                f"give the model's safetensors, or a GGUF file with one of {', '.join(_SPLITTINGS)}"
             )
         splitting = _SPLITTINGS[name]
         pipeline = Pipeline(models.BPE(self._ids, self._merges(), ignore_merges=splitting.whole_words))
@@ -166,7 +194,7 @@ class Vocabulary:
         )
         encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
         decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if kind == "llama" and self._header.get("tokenizer.ggml.add_space_prefix", bool) is not False:
+        if kind == "llama" and self._setting("add_space_prefix", bool) is not False:
             encoding.insert(0, normalizers.Prepend(_SPACE))
             decoding.append(decoders.Strip(" ", left=1))
         pipeline.normalizer, pipeline.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
@@ -201,6 +229,6 @@ class Vocabulary:
 
     def _id_of(self, role: str) -> int | None:
         token = self._header.get(f"tokenizer.ggml.{role}_token_id", int)
-        if token is None and self._header.metadata.get("tokenizer.ggml.model") == "llama":
+        if token is None and self._kind == "llama":
             token = {"unknown": 0, "bos": 1, "eos": 2}.get(role)
         return token if token is not None and 0 <= token < len(self._tokens) else None

@@ -100,7 +100,7 @@ def require_gemma4(name: str, target: Mapping[str, Any]) -> None:
 
 
 def read_assistant_config(values: Mapping[str, Any], name: str, target: Shape) -> AssistantConfig:
-    config = Settings(values, f"{name}'s config.json")
+    config = Settings.of(values, name)
     text = config.section("text_config").values
     own = {
         "model_type": text["model_type"] if text.get("model_type") in tuple(MODEL_TYPES) else "gemma4_text",

@@ -53,7 +53,7 @@ class DFlashConfig:
 
 def read_dflash_config(values: Mapping[str, Any], name: str, target: Shape) -> DFlashConfig:
     """z-lab's and SpecForge's keys are under dflash_config; speculators' and DeepSpec's are at the top."""
-    config = Settings(values, f"{name}'s config.json")
+    config = Settings.of(values, name)
     written = config.section("transformer_layer_config").values or values
     own = Settings({**written, **config.values, **config.section("dflash_config").values}, config.source)
     for key, neutral in _NEUTRAL.items():

@@ -48,7 +48,7 @@ def read_eagle3_config(
     values: Mapping[str, Any], name: str, target: Shape, tensors: Collection[str] = ()
 ) -> Eagle3Config:
     """Only the `tensors`' names tell SafeAILab's and SpecForge's heads from ModelOpt's."""
-    config = Settings(values, f"{name}'s config.json")
+    config = Settings.of(values, name)
     config.expect("speculators_model_type", "eagle3")
     nested, trained_length = config.section("eagle_config"), read_trained_length(config, name)
     for key, value in _EAGLE_CONFIG.items():

@@ -66,7 +66,7 @@ class MtpCheckpoint:
 
 
 def block_settings(values: Mapping[str, Any], name: str) -> dict[str, Any]:
-    config = Settings(values, f"{name}'s config.json")
+    config = Settings.of(values, name)
     nested = config.section("transformer_layer_config").values or config.section("text_config").values
     return {key: value for key, value in (nested or values).items() if key != "architectures"}
 
@@ -78,7 +78,7 @@ def has_own_layer(settings: Mapping[str, Any]) -> bool:
 
 
 def read_mtp_config(values: Mapping[str, Any], name: str, target: Shape) -> MtpConfig:
-    config = Settings(values, f"{name}'s config.json")
+    config = Settings.of(values, name)
     settings = block_settings(values, name)
     block = Settings(settings, config.source)
     require_fit(name, block.count("hidden_size"), block.count("vocab_size"), target)

@@ -52,7 +52,7 @@ class Server:
             path for own in settings.models for path in (own.model, own.draft) if os.path.exists(path or "")
         ]
         folders = (os.path.dirname(os.path.abspath(path or "")) for path in paths)
-        self._folders = [HF_HUB_CACHE, str(ollama.store()), *folders]
+        self._folders = [HF_HUB_CACHE, *map(str, ollama.stores()), *folders]
         self.pool.start()
 
     async def stop(self) -> None:

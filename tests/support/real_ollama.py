@@ -1,0 +1,57 @@
+"""Runs the real `ollama`, from LLAMA_CPP_BIN or the PATH, on loopback and with a store of its own."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import time
+
+import httpx
+import pytest
+
+
+class Ollama:
+    def __init__(self, program, folder):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            host = f"127.0.0.1:{free.getsockname()[1]}"
+        self.program, self.folder, self.store = program, folder, folder / "store"
+        self.client = httpx.Client(base_url=f"http://{host}", timeout=300, trust_env=False)
+        own = {"HOME": folder, "OLLAMA_MODELS": self.store, "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": 1}
+        self.environment = os.environ | {name: str(value) for name, value in own.items()}
+
+    def create(self, name, source):
+        """From a GGUF file, or through Ollama's own converter from a folder of safetensors."""
+        (modelfile := self.folder / "Modelfile").write_text(f"FROM {source}\n", encoding="utf-8")
+        command = [self.program, "create", name, "-f", modelfile]
+        done = subprocess.run(command, env=self.environment, capture_output=True, text=True, errors="replace")
+        assert done.returncode == 0, done.stderr[-500:]
+
+    def next_token(self, name, text):
+        """The number of tokens in the raw prompt, and the logprobs of the ten likeliest after it."""
+        options = {"num_predict": 1, "temperature": 0, "num_thread": 1, "num_ctx": 512}
+        asked = {"model": name, "prompt": text, "raw": True, "stream": False, "keep_alive": 0}
+        reply = self.client.post(
+            "/api/generate", json=asked | {"options": options, "logprobs": True, "top_logprobs": 10}
+        ).json()
+        assert reply.get("logprobs"), reply
+        return reply["prompt_eval_count"], [one["logprob"] for one in reply["logprobs"][0]["top_logprobs"]]
+
+
+@contextlib.contextmanager
+def running_ollama(folder):
+    if not (program := shutil.which("ollama", path=os.environ.get("LLAMA_CPP_BIN"))):
+        pytest.skip("needs ollama")
+    ollama = Ollama(program, folder)
+    with (folder / "log").open("wb") as log, ollama.client:
+        server = subprocess.Popen([program, "serve"], env=ollama.environment, stdout=log, stderr=log)
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(httpx.TransportError):
+                    ollama.client.get("/api/version")
+                    break
+                time.sleep(0.1)
+            yield ollama
+        finally:
+            server.terminate()
+            server.wait()
