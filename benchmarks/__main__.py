@@ -32,6 +32,7 @@ SECTIONS = {
     "llama-q4": ("llama_cpp", "measure_q4"),
     "families": ("families", "measure"),
     "edit": ("edits", "measure"),
+    "release-rounds": ("rounds", "measure"),
     "history": ("history", "measure"),
     "tokenizers": ("history", "measure_tokenizers"),
     "recipes": ("recipes", "measure"),

@@ -15,8 +15,8 @@ EQUALS_PLAIN = "decoding/test_decode_loop.py::test_output_equals_plain_and_cache
 FAULTS = {
     "the walk accepts any draft": (
         "decoding/walk.py",
-        "for draft in drafts if draft.token == token), None)",
-        "for draft in drafts), None)",
+        "child = node.children.get(token)",
+        "child = next(iter(node.children.values()), None)",
         EQUALS_PLAIN,
     ),
     "the rollback keeps the first rows": (
@@ -27,7 +27,7 @@ FAULTS = {
     ),
     "the rollback leaves a kept branch where it was": (
         "cache/paged.py",
-        "if path and path[-1] != len(path) - 1:",
+        "if parent != len(path) - 1:",
         "if False:",
         "test_engine.py::test_a_stream_joins_to_the_whole_reply",
     ),

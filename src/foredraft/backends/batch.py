@@ -48,7 +48,8 @@ class Batch:
         self._branches: list[int] = []
         for number, rows in enumerate(parts):
             sequence, length, first = rows.sequence, rows.sequence.length, len(self.tokens)
-            self.wanted += [first + row for row in rows.wanted]
+            for row in rows.wanted:
+                self.wanted.append(first + row)
             self.tokens += rows.tokens
             if layout == "peek":
                 self._places += (number, length, 0, length, length, 0, 0) * len(rows.tokens)
@@ -65,15 +66,14 @@ class Batch:
                 sequence.image_tokens = rows.images.length
                 if rows.images.embedded:
                     self._add_images(rows.images.embedded, length, first)
-        self.places = np.frombuffer(array("i", self._places), np.int32).reshape(-1, COLUMNS)
+        self.places = np.ndarray((len(self.tokens), COLUMNS), np.int32, array("i", self._places))
         self.branches = np.frombuffer(array("i", self._branches), np.int32)
 
     def _add_tree(self, number: int, length: int, parents: Sequence[int], start: int) -> None:
         """Adds the rows from slot `start` on. Earlier passes have added the pending rows before it."""
         places, branches = self._places, self._branches
-        seen: list[tuple[int, tuple[int, ...]]] = [
-            (length, ())
-        ]  # by the last committed token, then by each row
+        # What the last committed token sees, and then what each row does.
+        seen: list[tuple[int, tuple[int, ...]]] = [(length, ())]
         for slot, parent in enumerate(parents, length):
             prefix, branch = seen[parent + 1]
             if prefix == slot:

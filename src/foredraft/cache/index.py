@@ -102,8 +102,10 @@ class PrefixIndex:
 
     def reserve(self, sequence: PagedSequence, slots: int) -> bool:
         """Evicts only as many pages as it needs, and none in vain."""
+        if slots <= len(sequence.pages) * PAGE_SLOTS:
+            return True
         missing = page_count(slots) - len(sequence.pages)
-        if missing > 0 and missing > self.pages - len(self._survey()):
+        if missing > self.pages - len(self._survey()):
             return False
         for _ in range(missing):
             page = self._free.pop() if self._free else self._least_recently_used()

@@ -31,19 +31,30 @@ class Paged(PrefixIndex):
         return self.acquire(tokens, cache_salt)
 
     def keep(self, sequence: PagedSequence, path: Sequence[int]) -> None:
-        assert [sequence.parents[row] for row in path] == [-1, *path][:-1]
+        parent, start = -1, len(sequence.tokens)
+        for row in path:
+            assert sequence.parents[row] == parent
+            parent = row
         snapshots = sequence.state.keep(path) if self.recurrent and sequence.pending else {}
-        if path and path[-1] != len(path) - 1:
-            slots = slots_of(sequence, sequence.length)
-            self._storage.move_slots(slots[list(path)], slots[: len(path)])
-        in_prompt = sequence.length <= max(sequence.resume_points)
-        sequence.tokens += [sequence.pending[row] for row in path]
+        if parent != len(path) - 1:
+            moves = [
+                (_slot(sequence, start + row), _slot(sequence, start + at))
+                for at, row in enumerate(path)
+                if row != at
+            ]
+            self._storage.move_slots(*np.array(moves, np.int64).T.copy())
+        for row in path:
+            sequence.tokens.append(sequence.pending[row])
         sequence.pending, sequence.parents = [], []
         # Other requests may be waiting for a prompt. A reply is indexed only as its pages fill.
-        if in_prompt or sequence.length % PAGE_SLOTS < len(path):
+        if start <= sequence.resume_points[1] or len(sequence.tokens) % PAGE_SLOTS < len(path):
             self.commit(sequence)
         for length, snapshot in snapshots.items():
             self.save_state(sequence, length, snapshot)
+
+
+def _slot(sequence: PagedSequence, place: int) -> int:
+    return sequence.pages[place // PAGE_SLOTS] * PAGE_SLOTS + place % PAGE_SLOTS
 
 
 def slots_of(sequence: PagedSequence, start: int = 0, stop: int | None = None) -> NDArray[np.int64]:

@@ -1,7 +1,7 @@
 """The one decode loop. Plain decoding is a tree with only a root; a lone request is a batch of one."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from foredraft.decoding.drafter import Drafter
@@ -77,16 +77,15 @@ class Core:
             wanted = request.wanted_rows(cached, len(tokens))
             images, length = request.images_after(cached), len(request.tokens)
             batch.append(Rows.chain(sequences[request], tokens, wanted, images, length))
-        context = sum(rows.sequence.length for rows in batch)
+        context = sum([rows.sequence.length for rows in batch])
         drafted = clock()
         scores = self._target.extend(batch)
-        if trees:
-            await_scores(trees, scores)  # so that the pass is timed and not the call
+        choices = await_scores(trees, scores) if trees else {}  # so that the pass is timed, not the call
         scored = clock()
 
         row, paths = 0, []
         for tree in trees:
-            if path := self._verify(tree, scores, row):
+            if path := self._verify(tree, scores, row, choices):
                 paths.append((tree, path))
             row += len(tree.rows)
         walked = clock()
@@ -104,17 +103,20 @@ class Core:
         else:
             self.planner.costs.observe(row, context, len(trees), scored - drafted)
         for tree, path in paths:
-            tally_round(tree, path, draft=drafted - start, verify=scored - drafted, sample=walked - scored)
+            tally_round(tree, path, drafted - start, scored - drafted, walked - scored)
+            tree.discard()
         for request in (*decoding, *prefills):
             self._publish(request)
 
-    def _verify(self, tree: Tree, scores: Scores, first_row: int) -> list[Node]:
-        with failing(tree.request):
-            path = walk(tree, scores, first_row)
+    def _verify(self, tree: Tree, scores: Scores, first_row: int, choices: Mapping[int, int]) -> list[Node]:
+        try:  # `failing` would take as long as the rest of a plain round's walk
+            path = walk(tree, scores, first_row, choices)
             self._target.keep(tree.request.sequence, [node.row for node in path if node.row is not None])
             self.planner.commit(tree, path)
-            return path
-        return []
+        except Exception as error:
+            tree.request.error = tree.request.error or error
+            return []
+        return path
 
     def _publish(self, request: Request) -> None:
         if request.over:  # before the last chunk, since a release that raises fails the request

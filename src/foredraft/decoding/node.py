@@ -28,17 +28,27 @@ class Node:
         "chance", "children", "conditional", "depth", "ended", "guesses", "parent", "recent", "row", "token",
     )  # fmt: skip
 
-    def __init__(self, recent: tuple[int, ...], parent: "Node | None" = None) -> None:
+    def __init__(
+        self, recent: tuple[int, ...], parent: "Node | None" = None, conditional: float = 1.0
+    ) -> None:
         self.token = recent[-1]
         self.recent = recent  # up to RECENT_TOKENS tokens that end with this one
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
         self.children: dict[int, Node] = {}
         self.guesses: dict[str, Guess | None] = {}  # from each drafter that was asked what follows
-        self.conditional = 1.0  # of being accepted if its parent is
-        self.chance = 1.0  # of being accepted
+        self.conditional = conditional  # of being accepted if its parent is
+        self.chance: float = parent.chance * conditional if parent else 1.0  # of being accepted
         self.ended: str | None = None  # why nothing may follow
         self.row: int | None = None  # its place among the rows that the target verifies
+
+    def set_conditional(self, conditional: float) -> None:
+        """Also brings the chances of all that follow up to date."""
+        self.conditional, changed = conditional, [self]
+        for node in changed:
+            assert node.parent
+            node.chance = node.parent.chance * node.conditional
+            changed += node.children.values()
 
     def awaits(self, drafter: Any) -> bool:
         """Whether this `Drafter` can be asked what follows, and has not been."""
@@ -59,8 +69,13 @@ class Node:
     def drafter(self) -> str:
         """Who is credited with this token."""
         assert self.parent
-        offers = [name for name, guess in self.parent.guesses.items() if guess and self.token in guess.tokens]
-        return PREDICTION if PREDICTION in offers else offers[0]
+        guesses = self.parent.guesses
+        if (predicted := guesses.get(PREDICTION)) and self.token in predicted.tokens:
+            return PREDICTION
+        for name, guess in guesses.items():
+            if guess and self.token in guess.tokens:
+                return name
+        raise AssertionError("nobody guessed this token")
 
     def verified_children(self) -> "list[Node]":
         return [child for child in self.children.values() if child.row is not None]

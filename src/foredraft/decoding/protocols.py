@@ -53,7 +53,7 @@ class Images:
     embedded: EmbeddedImages | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes five times as long to make
 class Rows(Generic[Handle]):
     """Tokens to append to a sequence's uncommitted rows."""
 

@@ -101,7 +101,7 @@ class Reply:
         return vars(self) | derived
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # a frozen one takes five times as long to make
 class Chunk:
     """The tokens of one round. The last chunk of a stream also carries the whole reply."""
 

@@ -125,13 +125,15 @@ class Request:
         self._drafted_by.append(drafted_by)
         self.stats.output_tokens += 1
 
-        at_eos, special = token in self.end_tokens, self._detokenizer.special_text(token)
-        piece = self._stops.push("" if at_eos else self._detokenizer.push(token), special)
+        at_eos = token in self.end_tokens
+        piece = "" if at_eos else self._detokenizer.push(token)
+        if self.sampling.stop:
+            piece = self._stops.push(piece, self._detokenizer.special_text(token))
         stop_check = self.sampling.stop_check
-        stops = at_eos or self._stops.found or self.sampler.exhausted
+        stops = at_eos or self._stops.found or (self.grammar and self.grammar.complete)
         if stops or (stop_check is not None and stop_check(self.output)):
             self.finish_reason = "stop"
-        elif self.tokens_left == 0:
+        elif len(self.tokens) == self._max_length:
             self.finish_reason = "length"
         if self.finish_reason and not self._stops.found:
             piece += self._stops.push(self._detokenizer.flush()) + self._stops.flush()

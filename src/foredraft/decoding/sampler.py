@@ -1,5 +1,6 @@
 """Chooses a token from a row of logits. It knows nothing of drafts."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -66,11 +67,6 @@ class Sampler:
         """Whether `adjust` can change the next token's logits."""
         return self._reshapes or self.position < self.options.min_tokens or self._grammar is not None
 
-    @property
-    def exhausted(self) -> bool:
-        """Whether the grammar lets no more text come."""
-        return self._grammar is not None and self._grammar.complete
-
     def allowed(self, ahead: Sequence[int] = ()) -> NDArray[np.bool_] | None:
         """The tokens that the grammar, if there is one, lets follow these drafts."""
         return self._grammar.allowed(self._end_tokens, ahead) if self._grammar else None
@@ -91,16 +87,21 @@ class Sampler:
                 self._counts[self._window.popleft()] -= 1
 
     def choose(self, scores: Scores, row: int) -> int:
-        if self.options.temperature == 0 and not self.adjusts:
+        if self.is_greedy:
             ids, logits = scores.top([row], 1)
-            _require_usable(logits[0, 0])
-            return int(ids[0, 0])
+            _require_usable(logits.item())
+            return int(ids.item())
         if isinstance(scores, SamplingScores) and self.can_draw:
             (token,) = scores.draw([self.draw(row)])
             if token >= 0:
                 return token
         ids, scaled = self._survivors(scores, row)
         return int(ids[np.argmax(scaled + gumbel(self.seed, self.position, ids))])
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether the next token is the best of the logits as they are."""
+        return self.options.temperature == 0 and not self.adjusts
 
     @property
     def can_draw(self) -> bool:
@@ -196,8 +197,8 @@ def _largest(places: Ids, scaled: Reals, count: int) -> tuple[Ids, Reals]:
     return places[kept], scaled[kept]
 
 
-def _require_usable(best: np.float32) -> None:
-    if best == -np.inf:
+def _require_usable(best: float) -> None:
+    if best == -math.inf:
         raise InputError("logit_bias, min_tokens and the grammar forbid every token; allow at least one")
-    if not np.isfinite(best):
+    if not math.isfinite(best):
         raise InputError("the model's logits are not finite; the checkpoint is damaged")

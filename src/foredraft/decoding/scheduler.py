@@ -43,23 +43,28 @@ class Scheduler:
     def schedule(self) -> tuple[list[Request], dict[Request, Sequence[int]]]:
         """The requests that are ready for a round, and the tokens that others must prefill first."""
         self.sweep()
-        for request in [one for one in self.running if one.sequence_salt != one.target_salt]:
-            self.evict(request)
-        # A snapshot, because readers may catch up meanwhile.
-        ready = [request for request in self.running if not _unread(request)]
+        ready = []  # a snapshot, because readers may catch up meanwhile
+        for request in tuple(self.running):
+            if request.sequence_salt != request.target_salt:
+                self.evict(request)
+            elif not _unread(request):
+                ready.append(request)
         if not ready or len(ready) < len(self.running):
             self._stuck.clear()
         for request in ready:
             while request in self.running and not self._target.reserve(request.sequence, _slots(request)):
                 self.evict(next(filter(_unread, self.running), None) or self._last_of_largest_group())
 
-        ready = [request for request in ready if request in self.running]
-        decoding = [request for request in ready if not self._to_prefill(request)]
+        decoding: list[Request] = []
+        prefilling: list[Request] = []
+        for request in ready:
+            if request in self.running:
+                (prefilling if self._to_prefill(request) else decoding).append(request)
         prefills: dict[Request, Sequence[int]] = {}
-        if self.waiting or len(decoding) < len(ready):
+        if self.waiting or prefilling:
             # With no stream to pause, a newcomer still waits for the pass, but few rows would waste time.
             budget = self._paced_rows if decoding else max(self._paced_rows, PREFILL_ROWS // 2)
-            for request, rows in self._share(budget, [one for one in ready if self._to_prefill(one)]).items():
+            for request, rows in self._share(budget, prefilling).items():
                 cached = request.sequence.length
                 if (images := request.images_after(cached)) and not images.embedded:
                     rows = images.length - cached
@@ -67,8 +72,9 @@ class Scheduler:
             decoding += [request for request, tokens in prefills.items() if not tokens]
             decoding = [request for request in dict.fromkeys(decoding) if request in self.running]
             prefills = {request: tokens for request, tokens in prefills.items() if tokens}
-        if alone := next((request for request in (*decoding, *prefills) if request.suspect), None):
-            return ([], {alone: prefills[alone]}) if alone in prefills else ([alone], {})
+        for alone in (*decoding, *prefills):
+            if alone.suspect:
+                return ([], {alone: prefills[alone]}) if alone in prefills else ([alone], {})
         return self._take_turns(decoding), prefills
 
     def pace(self, rows: int, seconds: float) -> None:
@@ -83,8 +89,9 @@ class Scheduler:
 
     def sweep(self) -> None:
         """Frees what finished, failed and cancelled requests hold."""
-        for request in [request for request in self.running if request.over]:
-            self._release(request)
+        for request in tuple(self.running):
+            if request.over:
+                self._release(request)
         for request in tuple(self.waiting):  # a copy, because other threads add to it
             if request.over:
                 self.waiting.remove(request)
@@ -101,15 +108,17 @@ class Scheduler:
 
     def _take_turns(self, decoding: list[Request]) -> list[Request]:
         """Leaves out those whose slow grammars would make the round too long. They go first next time."""
+        if not (constrained := [request for request in decoding if request.grammar]):
+            return decoding
         left, resting = self.max_pause / 4, set()
-        for request in sorted((one for one in decoding if one.grammar), key=attrgetter("last_turn")):
+        for request in sorted(constrained, key=attrgetter("last_turn")):
             assert request.grammar
             if left < 0 and request.grammar.seconds > _QUICK_GRAMMAR_SECONDS:
                 resting.add(request)
             else:
                 left -= request.grammar.seconds
                 request.grammar.seconds, request.last_turn = 0.0, next(self._count)
-        return [request for request in decoding if request not in resting] if resting else decoding
+        return [request for request in decoding if request not in resting]
 
     def _to_prefill(self, request: Request) -> int:
         """How many rows it needs before its next round. For a request that waits, this may be out of date."""

@@ -6,31 +6,44 @@ from foredraft.decoding.node import Node
 from foredraft.decoding.tree import Tree
 
 
-def tally_round(tree: Tree, path: Sequence[Node], **seconds: float) -> None:
-    request, stats = tree.request, tree.request.stats
-    accepted = list(path[1:])
-    last_drafts = path[-1].verified_children()
-    accepted += [draft for draft in last_drafts if draft.token == request.tokens[-1]]  # it ended the reply
-    depth = max(node.depth for node in tree.rows)
-
+def tally_round(tree: Tree, path: Sequence[Node], draft: float, verify: float, sample: float) -> None:
+    """The last three are the seconds of each phase."""
+    stats, seconds = tree.request.stats, tree.request.stats.seconds
+    seconds["draft"] += draft
+    seconds["verify"] += verify
+    seconds["sample"] += sample
     stats.rounds += 1
     stats.target_passes += 1
+    stats.rounds_by_depth[tree.depth] += 1
+    stats.rounds_by_accepted[_tally_drafts(tree, path) if tree.request.drafters else 0] += 1
+
+
+def _tally_drafts(tree: Tree, path: Sequence[Node]) -> int:
+    """Returns how many were accepted."""
+    request, stats = tree.request, tree.request.stats
+    last_drafts = path[-1].verified_children()
+    accepted = [
+        *path[1:],
+        *[draft for draft in last_drafts if draft.token == request.tokens[-1]],
+    ]  # that ended the reply
     stats.drafted += len(tree.rows) - 1
     stats.accepted += len(accepted)
     stats.bonus += len(path) > 1 and not last_drafts
-    stats.rounds_by_depth[depth] += 1
-    stats.rounds_by_accepted[len(accepted)] += 1
-    stats.drafted_by.update(node.drafter() for node in tree.rows[1:])
-    stats.accepted_by.update(node.drafter() for node in accepted)
-    for phase, spent in seconds.items():
-        stats.seconds[phase] += spent
-    if request.drafters:
-        stats.stops[_why_drafting_ended(tree)] += 1
+    for node in tree.rows[1:]:
+        stats.drafted_by[node.drafter()] += 1
+    for node in accepted:
+        stats.accepted_by[node.drafter()] += 1
+    stats.stops[_why_drafting_ended(tree)] += 1
+    return len(accepted)
 
 
 def _why_drafting_ended(tree: Tree) -> str:
-    """Judged at the end of the likeliest branch."""
-    tip = next(node for node in tree.rows if not node.verified_children())
+    """Judged at the end of the likeliest branch, which comes first among the rows."""
+    tip = tree.root
+    for node in tree.rows[1:]:
+        if node.parent is not tip:
+            break
+        tip = node
     if tip.ended:
         return tip.ended
     if len(tree.rows) == tree.max_rows:

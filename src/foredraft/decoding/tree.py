@@ -1,8 +1,12 @@
 """The tree of guesses that one request drafts in one round."""
 
+from operator import attrgetter
+
 from foredraft.decoding.node import RECENT_TOKENS, Node
 from foredraft.decoding.protocols import Handle, Rows
 from foredraft.decoding.request import Request
+
+_chance = attrgetter("chance")
 
 
 class Tree:
@@ -13,40 +17,55 @@ class Tree:
         self.max_width, self.max_rows = max_width, max_rows
         # Rejection sampling must verify whatever it draws.
         self.prunable = request.speculation.policy == "auto" and request.speculation.acceptance != "rejection"
-        limits = {"depth": max_depth, "max_rows": max_rows - 1, "length": request.draft_room}
-        self._deepest = min(limits, key=limits.__getitem__)
-        self.max_depth = limits[self._deepest]
-        self.root = Node(tuple(request.tokens[-RECENT_TOKENS:]))
-        self.root.ended = None if self.max_depth else self._deepest
-        self.nodes = [self.root]  # parents before children
-        self.rows: list[Node] = []  # the nodes to verify, once `settle` has chosen them
+        self.max_depth, self._deepest = max_depth, "depth"  # and which limit that is
+        if max_rows - 1 < self.max_depth:
+            self.max_depth, self._deepest = max_rows - 1, "max_rows"
+        if self.max_depth and request.draft_room < self.max_depth:
+            self.max_depth, self._deepest = request.draft_room, "length"
+        self.root = root = Node(tuple(request.tokens[-RECENT_TOKENS:]))
+        root.ended, root.row = None if self.max_depth else self._deepest, 0
+        self.nodes = [root]  # parents before children
+        self.rows = [root]  # the nodes to verify, once `settle` has chosen them
+        self.depth = 0  # of the deepest of those
+        self._tokens, self._parents = [root.token], [-1]  # by row
 
-    def add(self, parent: Node, token: int) -> Node:
-        child = parent.children[token] = Node((*parent.recent[1 - RECENT_TOKENS :], token), parent)
+    def add(self, parent: Node, token: int, conditional: float) -> None:
+        child = parent.children[token] = Node(
+            (*parent.recent[1 - RECENT_TOKENS :], token), parent, conditional
+        )
         if token in self.request.end_tokens:
             child.ended = "end_token"
         elif child.depth == self.max_depth:
             child.ended = self._deepest
         self.nodes.append(child)
-        return child
-
-    def update_chances(self) -> None:
-        for node in self.nodes:
-            if node.parent:
-                node.chance = node.parent.chance * node.conditional
 
     def settle(self, chosen: set[Node]) -> None:
         """Lays out the chosen nodes depth first, so that the likeliest path needs no moving in the cache."""
-        stack = [self.root]
-        while stack:
-            node = stack.pop()
+        node = self.root
+        stack: list[tuple[Node, int]] = []  # each with its parent's row
+        while True:
+            children = node.children.values()
+            for child in sorted(children, key=_chance) if len(children) > 1 else children:
+                if child in chosen:
+                    stack.append((child, len(self.rows) - 1))
+            if not stack:
+                return
+            node, parent_row = stack.pop()
             node.row = len(self.rows)
             self.rows.append(node)
-            stack += sorted(filter(chosen.__contains__, node.children.values()), key=lambda n: n.chance)
+            self._tokens.append(node.token)
+            self._parents.append(parent_row)
+            if node.depth > self.depth:
+                self.depth = node.depth
+
+    def discard(self) -> None:
+        """Parents and children refer to each other, so a tree would otherwise wait for the collector."""
+        for node in self.nodes:
+            node.children.clear()
 
     def to_rows(self, sequence: Handle) -> Rows[Handle]:
-        parents = [-1, *(node.parent.row or 0 for node in self.rows if node.parent)]
-        tokens, images = [node.token for node in self.rows], self.request.images_after(sequence.length)
+        tokens, parents = self._tokens, self._parents
+        images = self.request.images and self.request.images_after(sequence.length)
         hot = self.request.speculation.acceptance == "hot" and len(tokens) > 1
         wanted, length = range(len(tokens)), len(self.request.tokens)
         return Rows(sequence, tokens, parents, wanted, images=images, hot=hot, text_length=length)

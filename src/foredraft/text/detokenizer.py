@@ -1,6 +1,7 @@
 """Turns tokens into text one at a time, never splitting a character."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from foredraft.text.tokenizer import Tokenizer
 
@@ -8,12 +9,18 @@ _INCOMPLETE = "\ufffd"
 _CONTEXT_TOKENS = 4  # enough to hold a whole character of byte tokens
 _MAX_PENDING = 16  # tokens that may be decoded again while their text ends in U+FFFD
 
+# For each token that has been seen: what it adds to a text, or "" if that is not whole characters; how long
+# it is at a text's start; and its name if it is hidden. Asking the library is slow.
+_Spelling = tuple[str, int, str | None]
+_spellings = WeakKeyDictionary[Tokenizer, dict[int, _Spelling]]()
+
 
 class IncrementalDetokenizer:
     """A token's text can depend on the one before (a leading space), so a short window is decoded."""
 
     def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int] = ()) -> None:
         self._decode, self._hidden_text = tokenizer.decode, tokenizer.hidden_text
+        self._spellings = _spellings.setdefault(tokenizer, {})
         self._window: list[int] = []
         self._context = 0  # leading tokens of the window that are there only as context
         self._shown = 0  # characters of the window's text that are already out
@@ -22,8 +29,12 @@ class IncrementalDetokenizer:
                 break
 
     def push(self, token: int) -> str:
-        if self._hidden_text(token) is not None:
+        added, length, hidden = self._spellings.get(token) or self._spell(token)
+        if hidden is not None:
             return ""
+        if added and 0 < self._context == len(self._window):  # nothing is waiting to be completed
+            self._window, self._context, self._shown = [token], 1, length
+            return added
         self._window.append(token)
         text = self._decode(self._window)
         complete = text.rstrip(_INCOMPLETE)
@@ -36,11 +47,16 @@ class IncrementalDetokenizer:
         return fresh
 
     def special_text(self, token: int) -> str:
-        return self._hidden_text(token) or ""
+        return (self._spellings.get(token) or self._spell(token))[2] or ""
 
     def flush(self) -> str:
         """What is left when no token will complete it."""
         return self._decode(self._window)[self._shown :]
+
+    def _spell(self, token: int) -> _Spelling:
+        alone, twice = self._decode([token]), self._decode([token, token])
+        added = twice[len(alone) :] if twice.startswith(alone) and _INCOMPLETE not in twice else ""
+        return self._spellings.setdefault(token, (added, len(alone), self._hidden_text(token)))
 
     def _shorten(self, text: str) -> str:
         """Drops tokens too old to be part of an unfinished character, and returns their unshown text."""

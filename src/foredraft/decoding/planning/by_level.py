@@ -15,12 +15,13 @@ def grow_by_level(trees: Sequence[Tree], grower: Grower, prices: Prices) -> list
     room = {tree: tree.max_rows - 1 for tree in trees}
     levels = {tree: [tree.root] for tree in trees}
     while levels := {tree: level for tree, level in levels.items() if level and room[tree]}:
-        for lookup in grower.lookups:
-            grower.ask(lookup, levels)
-        for model in grower.models_for(list(levels)):
+        lookups, models = grower.serving(list(levels))
+        for lookup in lookups:
+            grower.ask(lookup, list(levels.items()))
+        for model in models:
             price = prices.of_row() + prices.of_drafting(model, len(levels)) / len(levels)
             least_chance = price / grower.acceptance_rate(model)
-            grower.ask(model, {t: level for t, level in levels.items() if _asks(t, level, least_chance)})
+            grower.ask(model, [(t, level) for t, level in levels.items() if _asks(t, level, least_chance)])
         for tree, level in levels.items():
             levels[tree] = children = _next_level(tree, level, prices)[: room[tree]]
             room[tree] -= len(children)

@@ -1,15 +1,15 @@
 """The `auto` policy: drafts while a pass adds more expected tokens than it costs, then prunes."""
 
-from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 
-from foredraft.decoding.drafter import Drafter
+from foredraft.decoding.drafter import Drafter, Frontier
 from foredraft.decoding.node import Node
 from foredraft.decoding.planning.growth import LEAST_CHANCE, Grower
 from foredraft.decoding.planning.prices import Prices
 from foredraft.decoding.tree import Tree
 
-Ranked = list[tuple[Tree, Node]]
+_chance = attrgetter("chance")
 
 # Tuned on the bundled prompts, with SmolLM2-135M drafting for 1.7B.
 _LOOKUP_CHANCE = 0.15  # the least chance of a node that lookups are asked about
@@ -18,38 +18,61 @@ _RUNNER_UP = 0.5  # how good a model's second guess is, beside its first, when t
 
 
 def grow_by_value(trees: Sequence[Tree], grower: Grower, prices: Prices) -> list[Node]:
-    def likely() -> dict[Tree, list[Node]]:
-        return {tree: [node for node in tree.nodes if node.chance >= _LOOKUP_CHANCE] for tree in trees}
-
+    lookups, models = grower.serving(trees)
     while True:
-        # Lookups go first and far, so one pass of a model can judge a whole copied run.
-        while sum(grower.ask(lookup, likely()) for lookup in grower.lookups):
-            pass
+        _look_up(trees, lookups, grower)  # first and far, so one pass of a model can judge a whole copied run
         ranked = _rank(trees)
-        count, gain = prices.best_cut(node.chance for _, node in ranked)
+        count, gain = prices.best_cut([node.chance for node in ranked])
         kept = ranked[:count]
-        for model in grower.models_for(trees):
-            frontier = _frontier(model, [*((tree, tree.root) for tree in trees), *kept])
-            nodes = [node for nodes in frontier.values() for node in nodes]
+        for model in models:
+            frontier = _frontier(model, trees, set(kept))
+            nodes = [node for _, own in frontier for node in own]
+            if not nodes:
+                continue
             rate = grower.acceptance_rate(model)
-            expected = _expected_chances(nodes, rate) + [node.chance for _, node in kept]
+            expected = _expected_chances(nodes, rate) + [node.chance for node in kept]
             extra_gain = prices.best_cut(sorted(expected, reverse=True))[1] - gain
             foresight = 1 + rate  # a pass is worth more than its own nodes, because it allows the next
-            catching_up = sum(prices.of_catching_up(model, tree.request) for tree in frontier)
-            if nodes and extra_gain * foresight > prices.of_drafting(model, len(nodes)) + catching_up:
+            catching_up = sum(prices.of_catching_up(model, tree.request) for tree, _ in frontier)
+            if extra_gain * foresight > prices.of_drafting(model, len(nodes)) + catching_up:
                 prices.draft(model, len(nodes))
                 grower.ask(model, frontier)
                 break
         else:
             prices.take(count)
-            return [node for _, node in kept]
+            return kept
 
 
-def _frontier(model: Drafter, candidates: Ranked) -> dict[Tree, list[Node]]:
-    frontier: dict[Tree, list[Node]] = {}
-    for tree, node in candidates:
-        if node.chance >= _EXPAND_CHANCE and model.name in tree.request.drafters and node.awaits(model):
-            frontier.setdefault(tree, []).append(node)
+def _look_up(trees: Sequence[Tree], lookups: Sequence[Drafter], grower: Grower) -> None:
+    """Asks about every likely node, then about the likely ones that that added, and so on."""
+    level = [(tree, _likely(tree.nodes)) for tree in trees]
+    while level and lookups:
+        known = [len(tree.nodes) for tree, _ in level]
+        for lookup in lookups:
+            grower.ask(lookup, level)
+        level = [
+            (tree, nodes)
+            for (tree, _), count in zip(level, known, strict=True)
+            if (nodes := _likely(tree.nodes[count:]))
+        ]
+
+
+def _likely(nodes: Sequence[Node]) -> list[Node]:
+    return [node for node in nodes if node.chance >= _LOOKUP_CHANCE]
+
+
+def _frontier(model: Drafter, trees: Sequence[Tree], kept: set[Node]) -> Frontier:
+    """Each tree's nodes that the model could extend, likeliest first."""
+    frontier = []
+    for tree in trees:
+        if model.name in tree.request.drafters:
+            wanted = (
+                node
+                for node in tree.nodes
+                if node.chance >= _EXPAND_CHANCE and (node in kept or not node.parent)
+            )
+            if nodes := [node for node in wanted if node.awaits(model)]:
+                frontier.append((tree, sorted(nodes, key=_chance, reverse=True)))
     return frontier
 
 
@@ -62,16 +85,23 @@ def _expected_chances(nodes: Sequence[Node], rate: float) -> list[float]:
     return [chance * share for chance in unexplained for share in (rate, rate * (1 - rate) * _RUNNER_UP)]
 
 
-def _rank(trees: Sequence[Tree]) -> Ranked:
+def _rank(trees: Sequence[Tree]) -> list[Node]:
     """Drafts within their trees' limits, likeliest first. Any prefix holds its nodes' parents."""
-    ranked = []
+    ranked: list[Node] = []
     for tree in trees:
-        kept, widths = {tree.root}, Counter[int]()
-        for node in sorted(tree.nodes[1:], key=lambda node: -node.chance):
-            if node.chance < LEAST_CHANCE or len(kept) == tree.max_rows:
-                break
-            if node.parent in kept and widths[node.depth] < tree.max_width:
-                kept.add(node)
-                widths[node.depth] += 1
-                ranked.append((tree, node))
-    return sorted(ranked, key=lambda entry: -entry[1].chance)
+        nodes = sorted(
+            tree.nodes[1:], key=_chance, reverse=True
+        )  # a parent is no less likely, and stays first
+        if tree.max_width < min(len(nodes), tree.max_rows):
+            nodes = _within_width(nodes, tree)
+        ranked += nodes[: tree.max_rows - 1]
+    return sorted([node for node in ranked if node.chance >= LEAST_CHANCE], key=_chance, reverse=True)
+
+
+def _within_width(nodes: Sequence[Node], tree: Tree) -> list[Node]:
+    kept, widths = {tree.root: None}, [0] * (len(nodes) + 1)
+    for node in nodes:
+        if node.parent in kept and widths[node.depth] < tree.max_width:
+            kept[node] = None
+            widths[node.depth] += 1
+    return list(kept)[1:]

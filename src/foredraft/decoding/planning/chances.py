@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 
 from foredraft.decoding.node import Guess, Node
 
@@ -11,6 +10,7 @@ _SLOPE_RATE = 0.1
 _BIAS_BOOST = 40  # how much faster to learn when every guess errs the same way, as a broken drafter's do
 _CERTAIN = 0.99
 _MOST_ODDS = _CERTAIN / (1 - _CERTAIN)
+_LEAST_SCALE, _MOST_SCALE = math.exp(-7), math.exp(4)
 _NEGLIGIBLE = 0.01  # such guesses are never verified, so they are left out of the fit
 
 # A lookup multiplies a model's odds for its token by 1 + _LOOKUP_WEIGHT * its own odds.
@@ -22,28 +22,32 @@ class _Calibration:
     """A logistic regression of acceptance on one drafter's log-odds, fitted while decoding."""
 
     def __init__(self) -> None:
-        self._slope, self._offset = 1.0, 0.0
+        self._slope, self._scale = 1.0, 1.0  # odds become scale * odds ** slope
         self._recent_error = 0.0
 
-    def correct(self, probabilities: Sequence[float]) -> list[float]:
-        """It runs for every drafted node, so it works on odds and calls nothing."""
-        slope, scale = self._slope, math.exp(self._offset)
-        odds = [scale * (p / (1 - p) if p < _CERTAIN else _MOST_ODDS) ** slope for p in probabilities]
-        return [each / (1 + each) if each < _MOST_ODDS else _CERTAIN for each in odds]
+    def correct(self, guess: Guess) -> dict[int, float]:
+        """The chance of each token. It runs for every drafted node, so it works on odds and calls nothing."""
+        slope, scale, chances = self._slope, self._scale, {}
+        for token, p in zip(guess.tokens, guess.probabilities):  # noqa: B905 (the lengths have been checked)
+            odds = scale * (p / (1 - p) if p < _CERTAIN else _MOST_ODDS) ** slope
+            if token not in chances:
+                chances[token] = odds / (1 + odds) if odds < _MOST_ODDS else _CERTAIN
+        return chances
 
     def observe(self, guess: Guess, chosen: int) -> None:
-        offers = zip(guess.tokens, guess.probabilities, self.correct(guess.probabilities), strict=True)
-        errors = [((t == chosen) - chance, _log_odds(p)) for t, p, chance in offers if p >= _NEGLIGIBLE]
-        error = sum(error for error, _ in errors)
+        chances, error, slope_error = self.correct(guess), 0.0, 0.0
+        for token, p in zip(guess.tokens, guess.probabilities):  # noqa: B905
+            if p >= _NEGLIGIBLE:
+                error += (own := (token == chosen) - chances[token])
+                slope_error += own * math.log(p / (1 - p) if p < _CERTAIN else _MOST_ODDS)
         self._recent_error += (error - self._recent_error) / 5
         rate = _LEARNING_RATE * (1 + _BIAS_BOOST * self._recent_error**2)
-        self._offset = min(max(self._offset + rate * error, -7), 4)
-        self._slope += _LEARNING_RATE * _SLOPE_RATE * sum(error * log_odds for error, log_odds in errors)
-        self._slope = min(max(self._slope, 0.5), 2)
+        self._scale = _within(self._scale * math.exp(rate * error), _LEAST_SCALE, _MOST_SCALE)
+        self._slope = _within(self._slope + _LEARNING_RATE * _SLOPE_RATE * slope_error, 0.5, 2)
 
 
-def _log_odds(probability: float) -> float:
-    return math.log(probability / (1 - probability) if probability < _CERTAIN else _MOST_ODDS)
+def _within(value: float, least: float, most: float) -> float:
+    return least if value < least else most if value > most else value
 
 
 class Chances:
@@ -52,18 +56,20 @@ class Chances:
 
     def after(self, node: Node) -> dict[int, float]:
         """For each token guessed to follow the node, the chance that it does."""
-        modelled: dict[int, float] = {}
-        looked_up: dict[int, float] = {}  # odds, so that a sure lookup outweighs a doubtful one
+        offers = []
         for name, guess in node.guesses.items():
             if guess:
-                values = self._calibrations[name].correct(guess.probabilities)
-                if not guess.confidence:
-                    unlisted = max(1 - sum(values), 1 - _CERTAIN)
-                    values = [chance / unlisted for chance in values]
-                best = modelled if guess.confidence else looked_up
-                for token, value in zip(guess.tokens, values, strict=True):
-                    if value >= best.get(token, 0.0):
-                        best[token] = value
+                offers.append((guess.confidence, self._calibrations[name].correct(guess)))
+        if len(offers) == 1 and sum((chances := offers[0][1]).values()) <= _CERTAIN:
+            return chances  # there is nothing to weigh it against
+        modelled: dict[int, float] = {}
+        looked_up: dict[int, float] = {}  # odds, so that a sure lookup outweighs a doubtful one
+        for has_logits, chances in offers:
+            best = modelled if has_logits else looked_up
+            unlisted = 1.0 if has_logits else max(1 - sum(chances.values()), 1 - _CERTAIN)
+            for token, chance in chances.items():
+                if chance / unlisted >= best.get(token, 0.0):
+                    best[token] = chance / unlisted
         weights, unlisted = looked_up, 1.0
         if modelled:
             weights, unlisted = modelled, max(1 - sum(modelled.values()), 1 - _CERTAIN)

@@ -3,7 +3,6 @@
 import math
 import time
 from bisect import bisect_left, insort
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,7 +32,7 @@ class PassCosts:
         while (rows := 2 * max(self._table)) <= MAX_PASS_ROWS:
             self._table[rows] = max(one_row, per_row * rows)
         self._rows = sorted(self._table)
-        self._passes = Counter[int]()  # observed, by row count
+        self._passes = dict[int, int]()  # observed, by row count
         self._per_context, self._drift = per_context, 1.0
 
     @classmethod
@@ -76,25 +75,40 @@ class PassCosts:
 
     def seconds(self, rows: int, context: int, sequences: int = 1) -> float:
         """`context` counts the cached tokens of all the sequences."""
-        weights = self._weights(rows)
-        weights -= _OPTIMISM * max(weights - self._weights(sequences), 0) / (1 + self._passes[rows])
-        return self._drift * (weights + self._attention(rows, context, sequences))
+        return self.seconds_of_each(range(rows, rows + 1), context, sequences)[0]
+
+    def seconds_of_each(self, counts: range, context: int, sequences: int) -> list[float]:
+        """The planner prices every size of tree in every round, so this loop calls next to nothing."""
+        table, passes, drift, least = self._table, self._passes, self._drift, self._weights(sequences)
+        attention = self._attention(counts.start, context, sequences)
+        per_row = self._attention(counts.start + 1, context, sequences) - attention
+        seconds = []
+        for rows in counts:
+            weights = table.get(rows) or self._weights(rows)
+            if weights > least:
+                weights -= _OPTIMISM * (weights - least) / (1 + passes.get(rows, 0))
+            seconds.append(drift * (weights + attention))
+            attention += per_row
+        return seconds
 
     def observe(self, rows: int, context: int, sequences: int, seconds: float) -> None:
         """Moves each term toward the measurement, as far as that term is responsible for the estimate."""
         weights, attention = self._weights(rows), self._attention(rows, context, sequences)
         total = weights + attention
-        error = math.log(min(max(seconds / (self._drift * total), 0.5), 2.0))  # a stall is not a trend
+        ratio = seconds / (self._drift * total)
+        error = math.log(0.5 if ratio < 0.5 else 2.0 if ratio > 2 else ratio)  # a stall is not a trend
         if rows not in self._table:
             insort(self._rows, rows)
-        self._passes[rows] += 1
+        passes = self._passes[rows] = self._passes.get(rows, 0) + 1
         # An entry's first passes say more about the entry than about the machine.
-        rate = max(1 / (1 + self._passes[rows]), _LEAST_RATE)
+        rate = max(1 / (1 + passes), _LEAST_RATE)
         self._table[rows] = weights * math.exp(rate * error * weights / total)
         self._per_context *= math.exp(_DRIFT_RATE * error * attention / total)
         self._drift *= math.exp(_DRIFT_RATE * (1 - rate) * error)
 
     def _weights(self, rows: int) -> float:
+        if rows in self._table:
+            return self._table[rows]
         table, place = self._table, bisect_left(self._rows, rows, 1)
         if place == len(self._rows):
             return table[self._rows[-1]] * rows / self._rows[-1]

@@ -1,10 +1,10 @@
 """Asks drafters for guesses, and grafts them onto trees."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from numbers import Integral
 
-from foredraft.decoding.drafter import Drafter
+from foredraft.decoding.drafter import Drafter, Frontier
 from foredraft.decoding.node import Guess, Node
 from foredraft.decoding.planning.chances import Chances
 from foredraft.decoding.request import Request
@@ -12,7 +12,6 @@ from foredraft.decoding.tree import Tree
 
 LEAST_CHANCE = 0.02  # under `auto`, a node less likely than this costs more to track than it gains
 
-_WHOLE = (int, Integral)  # int first, because the check for Integral is slow
 _PRIOR_ACCEPTANCE = 0.75
 _LEARNING_RATE = 0.05
 _IDLE_ROUNDS_TO_PRIOR = 64
@@ -20,15 +19,19 @@ _IDLE_ROUNDS_TO_PRIOR = 64
 
 class Grower:
     def __init__(self, drafters: Sequence[Drafter], vocab_size: int) -> None:
-        self.lookups = [drafter for drafter in drafters if not drafter.cost(1, 0)]
-        self._models = [drafter for drafter in drafters if drafter not in self.lookups]
+        self._lookups = [drafter for drafter in drafters if not drafter.cost(1, 0)]
+        self._models = [drafter for drafter in drafters if drafter not in self._lookups]
         self._vocab_size = vocab_size
         self._chances: defaultdict[tuple[bool, str], Chances] = defaultdict(Chances)
-        self._acceptance: defaultdict[str, float] = defaultdict(lambda: _PRIOR_ACCEPTANCE)
+        self._acceptance = {model.name: _PRIOR_ACCEPTANCE for model in self._models}
         self._idle_rounds = Counter[str]()
 
-    def models_for(self, trees: Sequence[Tree]) -> list[Drafter]:
-        return [model for model in self._models if any(model.name in tree.request.drafters for tree in trees)]
+    def serving(self, trees: Sequence[Tree]) -> tuple[list[Drafter], list[Drafter]]:
+        """The lookups and the models that serve any of these."""
+        names = {name for tree in trees for name in tree.request.drafters}
+        return [one for one in self._lookups if one.name in names], [
+            one for one in self._models if one.name in names
+        ]
 
     def acceptance_rate(self, drafter: Drafter) -> float:
         """The mean chance of its best guess. An idle drafter's rises to the prior, so that it is retried."""
@@ -40,29 +43,29 @@ class Grower:
         for model in self._models:
             self._idle_rounds[model.name] += not any(model.name in tree.root.guesses for tree in trees)
 
-    def ask(self, drafter: Drafter, wanted: Mapping[Tree, Sequence[Node]]) -> bool:
-        """One call of the drafter, for the wanted nodes that it has not seen. Says whether there were any."""
-        frontier = [
-            (tree, nodes)
-            for tree, candidates in wanted.items()
-            if drafter.name in tree.request.drafters
-            if (nodes := [node for node in candidates if node.awaits(drafter)])
-        ]
+    def ask(self, drafter: Drafter, wanted: Frontier) -> None:
+        """One call of the drafter, for the wanted nodes that it has not seen."""
+        name, frontier = drafter.name, []
+        for tree, candidates in wanted:
+            request = tree.request
+            if name in request.drafters and (nodes := [node for node in candidates if node.awaits(drafter)]):
+                frontier.append((tree, nodes))
+                if name not in request.drafting:
+                    request.drafting.add(name)
+                    drafter.read_prompt(request)
         if not frontier:
-            return False
-        self._idle_rounds[drafter.name] = 0
-        for tree, _ in frontier:
-            if drafter.name not in tree.request.drafting:
-                tree.request.drafting.add(drafter.name)
-                drafter.read_prompt(tree.request)
-        places = [(tree, node) for tree, nodes in frontier for node in nodes]
-        for (tree, node), guess in zip(places, drafter.propose(frontier), strict=True):
-            node.guesses[drafter.name] = guess = guess and self._usable(guess, tree.request, node)
-            if guess:
-                self._graft(tree, node, guess, drafter.name)
-        for tree, _ in frontier:
-            tree.update_chances()
-        return True
+            return
+        self._idle_rounds[name] = 0
+        guesses, place = list(drafter.propose(frontier)), 0
+        for tree, nodes in frontier:
+            for node in nodes:
+                guess = guesses[place]
+                node.guesses[name] = guess = guess and self._usable(guess, tree.request, node)
+                place += 1
+                if guess:
+                    self._graft(tree, node, guess, name)
+        if place != len(guesses):
+            raise ValueError(f"the drafter {name!r} gave {len(guesses)} guesses for {place} nodes")
 
     def learn(self, request: Request, path: Sequence[Node]) -> None:
         chances = self._chances_for(request)
@@ -74,22 +77,32 @@ class Grower:
 
     def _usable(self, guess: Guess, request: Request, node: Node) -> Guess | None:
         """Drops what no target could accept. Rejection sampling takes one token."""
-        allowed = request.sampler.allowed(node.path()) if request.sampling.constrained else None
+        constrained, rejects = request.grammar is not None, request.speculation.acceptance == "rejection"
+        if not constrained and not rejects and self._is_clean(guess):
+            return guess
+        allowed = request.sampler.allowed(node.path()) if constrained else None
         offers = [
             (int(token), float(probability) if probability < 1 else 1.0)
             for token, probability in zip(guess.tokens, guess.probabilities, strict=True)
-            if isinstance(token, _WHOLE) and 0 <= token < self._vocab_size and probability > 0
+            if isinstance(token, Integral) and 0 <= token < self._vocab_size and probability > 0
             if allowed is None or allowed[token]
-        ][: 1 if request.speculation.acceptance == "rejection" else None]
+        ][: 1 if rejects else None]
         if not offers:
             return None
         tokens, probabilities = zip(*offers, strict=True)
         return Guess(tokens, probabilities, guess.confidence, guess.drawn_from)
 
+    def _is_clean(self, guess: Guess) -> bool:
+        """Nearly every guess is, and checking costs a third of copying."""
+        for token, probability in zip(guess.tokens, guess.probabilities, strict=True):
+            if type(token) is not int or not 0 <= token < self._vocab_size or not 0 < probability <= 1:
+                return False
+        return len(guess.tokens) > 0
+
     def _graft(self, tree: Tree, node: Node, guess: Guess, name: str) -> None:
         request = tree.request
-        speculation, stats = request.speculation, request.stats
         if guess.confidence:
+            speculation, stats = request.speculation, request.stats
             stats.scored_nodes += 1
             stats.top_probability_sum += guess.confidence.top_probability
             stats.logit_gap_sum += guess.confidence.logit_gap
@@ -98,13 +111,15 @@ class Grower:
             elif guess.confidence.logit_gap < speculation.min_logit_gap:
                 node.ended = "min_logit_gap"
         chances = self._chances_for(request).after(node)
-        best = max(map(chances.__getitem__, guess.tokens))
-        self._acceptance[name] += _LEARNING_RATE * (best - self._acceptance[name])
+        if name in self._acceptance:
+            best = max(map(chances.__getitem__, guess.tokens))
+            self._acceptance[name] += _LEARNING_RATE * (best - self._acceptance[name])
+        for token, child in node.children.items():
+            child.set_conditional(0.0 if node.ended else chances[token])
+        least = LEAST_CHANCE if tree.prunable else 0.0
         likeliest = sorted(chances, key=chances.__getitem__, reverse=True)[: tree.max_width]
         for token in guess.tokens if guess.drawn_from else likeliest:
-            if tree.prunable and node.chance * chances[token] < LEAST_CHANCE:
+            if node.chance * chances[token] < least:
                 break
             if token not in node.children:
-                tree.add(node, token)
-        for token, child in node.children.items():
-            child.conditional = 0.0 if node.ended else chances[token]
+                tree.add(node, token, 0.0 if node.ended else chances[token])

@@ -38,29 +38,34 @@ class Planner:
 
         Time taken from prefill delays a batch of `demand` requests, and is priced for that batch.
         """
-        trees = [self._new_tree(request, MAX_TREE_ROWS // len(requests)) for request in requests]
-        chosen: set[Node] = set()
+        share_of_rows = MAX_TREE_ROWS // len(requests)
+        trees = [self._new_tree(request, share_of_rows) for request in requests]
         if drafting := [tree for tree in trees if tree.request.drafters]:
             batch = max(demand, len(trees))
             throughput = self._throughput[batch]
             context = sum(len(request.tokens) for request in requests)
             prices = Prices(self.costs, throughput.speedup, len(trees), other_rows, context, batch)
-            by_value = [tree for tree in drafting if tree.prunable]
-            chosen.update(grow_by_level([t for t in drafting if not t.prunable], self._grower, prices))
-            chosen.update(grow_by_value(by_value, self._grower, prices))
+            chosen: list[Node] = []
+            if by_level := [tree for tree in drafting if not tree.prunable]:
+                chosen += grow_by_level(by_level, self._grower, prices)
+            if by_value := [tree for tree in drafting if tree.prunable]:
+                chosen += grow_by_value(by_value, self._grower, prices)
             self._grower.count_idle_rounds(drafting)
             if by_value and not other_rows:
-                throughput.observe(1 + sum(n.chance for n in chosen) / len(trees), prices.plain_passes())
-        for tree in trees:
-            tree.settle(chosen)
+                throughput.observe(1 + sum([n.chance for n in chosen]) / len(trees), prices.plain_passes())
+            verified = set(chosen)
+            for tree in drafting:
+                tree.settle(verified)
         return trees
 
     def commit(self, tree: Tree, path: Sequence[Node]) -> None:
+        if not (request := tree.request).drafters:
+            return
         for drafter in self._drafters:
-            if drafter.name in tree.request.drafting:
+            if drafter.name in request.drafting:
                 drafter.commit(tree, path)
-        self._grower.learn(tree.request, path)
-        self._policies[tree.request].observe(max(node.depth for node in tree.rows), len(path) - 1)
+        self._grower.learn(request, path)
+        self._policies[request].observe(tree.depth, len(path) - 1)
 
     def release(self, request: Request) -> None:
         for drafter in self._drafters:
@@ -70,6 +75,8 @@ class Planner:
                 request.drafting.remove(drafter.name)
 
     def _new_tree(self, request: Request, share_of_rows: int) -> Tree:
+        if not request.drafters:
+            return Tree(request, 0, 1, 1)
         speculation = request.speculation
         width = speculation.width or (MAX_TREE_ROWS if speculation.policy == "auto" else 1)
         if speculation.acceptance == "rejection" or not self._scores_trees:

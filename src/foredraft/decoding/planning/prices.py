@@ -4,9 +4,7 @@ Time spent on one round is taken from later ones, so a second costs as many toke
 lately produced in a second. Buying only what adds more than its price maximises that rate.
 """
 
-from collections.abc import Iterable
-from functools import cache
-from itertools import accumulate
+from collections.abc import Sequence
 
 from foredraft.decoding.drafter import Drafter
 from foredraft.decoding.planning.costs import PassCosts
@@ -38,15 +36,16 @@ class Prices:
     def __init__(
         self, costs: PassCosts, speedup: float, requests: int, other_rows: int, context: int, batch: int
     ) -> None:
-        self._requests, self._context = requests, context
-        self._seconds = cache(lambda rows: costs.seconds(rows, context, requests))
+        self._costs, self._requests, self._context = costs, requests, context
         self._rate = speedup * batch / costs.seconds(batch, context, batch)  # of the rounds that follow
         self._rows = requests + other_rows
         self._draft_seconds = 0.0
+        self._seconds: list[float] = []  # of the pass with 0, 1, 2 and so on more rows, as far as was asked
 
     def of_row(self) -> float:
         """The price of one more row: the least average over the next few, since they may share a step."""
-        return min(self._of_rows(count) / count for count in (1, 2, 4))
+        seconds = self._with_more_rows(4)
+        return self._rate * min((seconds[count] - seconds[0]) / count for count in (1, 2, 4))
 
     def of_drafting(self, drafter: Drafter, rows: int) -> float:
         return self._rate * drafter.cost(rows, self._context, self._requests)
@@ -58,24 +57,30 @@ class Prices:
 
     def take(self, rows: int) -> None:
         self._rows += rows
+        del self._seconds[:rows]
 
     def draft(self, drafter: Drafter, rows: int) -> None:
         self._draft_seconds += drafter.cost(rows, self._context, self._requests)
 
     def plain_passes(self) -> float:
         """How long the round takes with what has been drafted and taken, in plain passes."""
-        return (self._draft_seconds + self._seconds(self._rows)) / self._seconds(self._requests)
+        plain = self._costs.seconds(self._requests, self._context, self._requests)
+        return (self._draft_seconds + self._with_more_rows(0)[0]) / plain
 
-    def best_cut(self, descending_chances: Iterable[float]) -> tuple[int, float]:
+    def best_cut(self, descending_chances: Sequence[float]) -> tuple[int, float]:
         """How many of these nodes to verify, and the tokens that they gain beyond their price.
 
-        Every prefix is tried, since a dear row may be followed by free ones.
+        Every prefix is tried, as costs rise in steps: a fifth row may cost much, and the next three nothing.
         """
-        best = 0, 0.0
-        for count, expected in enumerate(accumulate(descending_chances), 1):
-            if (gain := expected - self._of_rows(count)) > best[1]:
-                best = count, gain
-        return best
+        seconds, rate = self._with_more_rows(len(descending_chances)), self._rate
+        best, best_gain, expected = 0, 0.0, 0.0
+        for count, chance in enumerate(descending_chances, 1):
+            expected += chance
+            if (gain := expected - rate * (seconds[count] - seconds[0])) > best_gain:
+                best, best_gain = count, gain
+        return best, best_gain
 
-    def _of_rows(self, count: int) -> float:
-        return self._rate * (self._seconds(self._rows + count) - self._seconds(self._rows))
+    def _with_more_rows(self, most: int) -> list[float]:
+        if missing := range(self._rows + len(self._seconds), self._rows + most + 1):
+            self._seconds += self._costs.seconds_of_each(missing, self._context, self._requests)
+        return self._seconds
