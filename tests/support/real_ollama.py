@@ -16,7 +16,7 @@ class Ollama:
         with socket.create_server(("127.0.0.1", 0)) as free:
             host = f"127.0.0.1:{free.getsockname()[1]}"
         self.program, self.folder, self.store = program, folder, folder / "store"
-        self.client = httpx.Client(base_url=f"http://{host}", timeout=300, trust_env=False)
+        self.client = httpx.Client(base_url=f"http://{host}", timeout=120, trust_env=False)
         own = {"HOME": folder, "OLLAMA_MODELS": self.store, "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": 1}
         self.environment = os.environ | {name: str(value) for name, value in own.items()}
 

@@ -40,9 +40,12 @@ class GgufModel:
         self._layout = layouts[keys.architecture]
         common = common_config(keys)
         blocks = {found[1] for name in self.header.tensors if (found := re.match(r"blk\.(\d+)\.", name))}
-        if len(blocks) != common["num_hidden_layers"]:
+        only_mtp = "0" not in blocks and 0 < len(blocks) == keys.get("nextn_predict_layers", int)
+        if len(blocks) != common["num_hidden_layers"] and not only_mtp:
             raise self.header.damaged(f"it claims {common['num_hidden_layers']} layers and has {len(blocks)}")
         config = {"model_type": self._layout.model_type} | common | self._layout.config(keys, common)
+        if only_mtp:  # a model's last blocks, in a file of their own
+            config["architectures"] = ["Mtp"]
         self.config: dict[str, Any] = {key: value for key, value in config.items() if value is not None}
 
     @cached_property

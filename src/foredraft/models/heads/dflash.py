@@ -72,11 +72,9 @@ class Markov(Generic[Value]):
         self._ops, self._confidence, self._reads_previous = ops, None, config.confidence_reads_previous
         if "confidence_head.proj.weight" in weights:
             width = config.decoder.hidden_size + rank * self._reads_previous
-            weight, bias = (
-                weights.take("confidence_head.proj.weight", 1, width),
-                weights.take("confidence_head.proj.bias", 1),
-            )
-            self._confidence = ops.linear([weight], [bias], sensitive=True)
+            weight = weights.take("confidence_head.proj.weight", 1, width)
+            biases = [weights.take(name, 1) for name in ["confidence_head.proj.bias"] if name in weights]
+            self._confidence = ops.linear([weight], biases, sensitive=True)
 
     def logits(self, unbiased: Value, previous: Value) -> Value:
         return self._bias(previous, residual=unbiased)

@@ -10,10 +10,10 @@ from foredraft.models.llama import LlamaConfig
 from foredraft.models.settings import Settings
 
 _ABOUT_THE_HEAD = (
-    "architectures", "auto_map", "block_size", "confidence_head_with_markov", "dflash_config",
-    "enable_confidence_head", "final_logit_softcapping", "input_embedding_scale", "is_causal",
-    "markov_head_type", "markov_rank", "mask_token_id", "num_anchors", "num_target_layers",
-    "output_multiplier", "target_layer_ids",
+    "architectures", "auto_map", "aux_hidden_state_layer_ids", "block_size", "confidence_head_with_markov",
+    "dflash_config", "draft_vocab_size", "enable_confidence_head", "final_logit_softcapping",
+    "input_embedding_scale", "is_causal", "markov_head_type", "markov_rank", "mask_token_id", "num_anchors",
+    "num_target_layers", "output_multiplier", "target_layer_ids",
 )  # fmt: skip
 
 # Variants that are not implemented, with the values that turn them off.
