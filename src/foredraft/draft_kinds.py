@@ -15,7 +15,7 @@ from foredraft.drafters.block import BlockDrafter, MarkovBlockDrafter, RestOfBlo
 from foredraft.drafters.chained_heads import ChainedHeads
 from foredraft.drafters.draft_model import ModelDrafter
 from foredraft.drafters.head import HeadDrafter
-from foredraft.drafters.translated import TranslatedModel
+from foredraft.drafters.translated.drafter import TranslatedDrafter
 from foredraft.models.heads.assistant import open_assistant, read_assistant_config, require_gemma4
 from foredraft.models.heads.dflash import open_dflash
 from foredraft.models.heads.dflash_config import read_dflash_config
@@ -77,8 +77,7 @@ class _Model(DraftPlan):
         costs = PassCosts.measure(model)
         if not self._translates:
             return [ModelDrafter(model, costs)]
-        tokenizers = self._checkpoint.tokenizer, self._main.tokenizer
-        return [ModelDrafter(TranslatedModel(model, *tokenizers, target.vocab_size), costs)]
+        return [TranslatedDrafter(model, costs, self._checkpoint.tokenizer, self._main.tokenizer)]
 
 
 class _Head(DraftPlan):

@@ -1,4 +1,4 @@
-"""Draft models whose tokenizer is not the target's."""
+"""Draft models whose tokenizer or chat template is not the target's."""
 
 import json
 import random
@@ -11,97 +11,159 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from support import MEDIUM, PLAIN, SHORT_PROMPTS, SMALL, byte_tokenizer, save_model
-from support.toy import ArrayScores, FixedCosts, ToyEngine, ToyTarget
+from support.toy import FixedCosts, ToyEngine, ToyTarget
 from support.vocabularies import sentencepiece_tokenizer
 from tokenizers import decoders
 
 from foredraft import Engine, Sampling, Speculation
-from foredraft.drafters.draft_model import ModelDrafter
-from foredraft.drafters.translated import TranslatedModel
-from foredraft.text.token_map import TokenMap
+from foredraft.decoding.protocols import common_prefix
+from foredraft.drafters.translated import correction
+from foredraft.drafters.translated.drafter import TranslatedDrafter
+from foredraft.text.spelling import Spelling
 from foredraft.text.tokenizer import Tokenizer, TokenizerParts
+from foredraft.text.turn_marks import retell, turn_marks
 
 TREE = Speculation("fixed", width=2, ngram=False)
 
 
-def wrapped(pipeline):
-    return Tokenizer(TokenizerParts(pipeline, {}, None))
+CHAIN = Speculation("fixed")
+CHATML = (
+    "{% if messages[0].role != 'system' %}<|system\nBe kind.|>\n{% endif %}"
+    "{% for m in messages %}<|{{ m.role }}\n{{ m.content }}|>\n{% endfor %}<|assistant\n\n"
+)
+TEMPLATES = {
+    "turns": "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant: ",
+    "a default system message": (
+        "{% if messages[0].role != 'system' %}[system]Think hard.[end]{% endif %}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}[end]{% endfor %}[assistant]"
+    ),
+    "brackets": (
+        "<s>{% for m in messages %}{% if m.role == 'system' %}[SYS]{{ m.content }}[/SYS]"
+        "{% elif m.role == 'user' %}[INST] {{ m.content }} [/INST]{% else %} {{ m.content }}</s>{% endif %}"
+        "{% endfor %}"
+    ),
+}
 
 
-def of_pieces(*pieces):
-    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE({piece: at for at, piece in enumerate(pieces)}, []))
+def wrapped(pipeline, template=None):
+    return Tokenizer(TokenizerParts(pipeline, {}, template))
+
+
+def of_pieces(pieces):
+    """It splits a text into as few pieces as it can."""
+    pipeline = tokenizers.Tokenizer(
+        tokenizers.models.Unigram([(piece, -1.0) for piece in [*pieces, "?"]], len(pieces))
+    )
     pipeline.decoder = decoders.Fuse()
     return wrapped(pipeline)
 
 
-def test_tokens_are_matched_by_text_across_kinds_of_tokenizer():
-    pieces, by_byte = wrapped(sentencepiece_tokenizer()), wrapped(byte_tokenizer())
-    matched = TokenMap(pieces.token_texts(), by_byte.token_texts())
-    assert matched[pieces.id_of("▁a")] == by_byte.encode(" a")
-    assert matched[pieces.id_of("<s>")] == by_byte.encode("<s>")
-    assert matched[pieces.id_of("<0xE8>")] == matched[9999] == []
+@pytest.mark.parametrize("pipeline", [byte_tokenizer, sentencepiece_tokenizer])
+def test_any_part_of_a_text_is_spelt_exactly(pipeline):
+    spelling, text = Spelling(wrapped(pipeline())), " a語\n\n<s> ab  naïve\n".encode()
+    for start in range(len(text)):
+        for end in range(start, len(text) + 1):
+            assert spelling.join(spelling.split(text[start:end])) == text[start:end]
+    assert spelling[spelling.tokenizer.id_of("<s>")] == spelling[9999] == b""
 
 
-LETTERS, WORDS = ["a", "b", "c", "\n"], ["c", "abc", "a", "b", "ab", "?"]
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Rhyme."}]])
+def test_a_conversation_is_retold_as_the_drafters_template_renders_it(name, system):
+    theirs, own = wrapped(byte_tokenizer(), TEMPLATES[name]), wrapped(byte_tokenizer(), CHATML)
+    turns = zip(["user", "assistant", "user"], ["Why?", "Because.\n\nSo.", "And?"], strict=True)
+    messages, marks = (
+        system + [{"role": role, "content": text} for role, text in turns],
+        map(turn_marks, (theirs, own)),
+    )
+    text = theirs.render_chat(messages, {}) + " Well"[name != "brackets" :]
+    assert retell(text, *(marks := list(marks))) == own.render_chat(messages, {}) + "Well"
+    assert retell("Once upon a time", *marks) == "Once upon a time"
 
 
-def following(pieces, seen=None):
-    """Logits for a text that runs abcabc..., whose longer pieces are a little less likely."""
+def reciting(pieces, text, seen=None):
+    """Logits for a text that repeats for ever, from a model that knows only its own way of splitting it."""
+    usual = of_pieces(pieces).encode(text * 2)
 
     def logits(tokens):
-        text = "".join(pieces[token] for token in tokens)
         if seen is not None:
-            seen.append(text)
-        rest = {"a": "bca", "b": "cab"}.get(text[-1], "abc")
-        return [9.0 * rest.startswith(piece) - len(piece) / 9 for piece in pieces]
+            seen.append(list(tokens))
+        place = max(range(len(usual) // 2, len(usual)), key=lambda at: shared_end(usual[:at], tokens))
+        return [9.0 * (token == usual[place]) - token / 99 for token in range(len(pieces))]
 
     return logits
 
 
-def translated(own, theirs, seen=None, context=2000, **options):
-    model = ToyTarget(following(own, seen), len(own), **options)
+def shared_end(a, b):
+    return common_prefix(a[::-1], b[: -len(a) - 1 : -1])
+
+
+def pair(own, theirs, text, seen=None, context=2000, **options):
+    """A draft model and an engine, which recite the same text in different tokens."""
+    model = ToyTarget(reciting(own, text, seen), len(own), **options)
     model.context_length = context
-    return model, TranslatedModel(model, of_pieces(*own), of_pieces(*theirs), len(theirs))
+    drafter = TranslatedDrafter(model, FixedCosts(0.05, 0.001, 0), of_pieces(own), of_pieces(theirs))
+    return model, ToyEngine(ToyTarget(reciting(theirs, text), len(theirs)), [drafter])
 
 
-def test_the_draft_model_reads_the_same_text_in_its_own_tokens():
+TEXT = " the lighthouse is on.\n"
+SHORT = [" the", " l", "ight", "house", " is", " on", ".", "\n"]
+LONG = [".\n", " lighthouse", " the", " is", " on", *SHORT[1:4], ".", "\n"]
+
+
+@pytest.mark.parametrize(("own", "theirs"), [(SHORT, LONG), (LONG, SHORT)], ids=["joined", "split"])
+def test_every_guess_is_right_whichever_has_the_longer_tokens(own, theirs):
     seen = []
-    drafter = ModelDrafter(translated(LETTERS, WORDS, seen)[1], FixedCosts(0.05, 0.001, 0))
-    engine = ToyEngine(ToyTarget(following(WORDS), len(WORDS)), [drafter])
-    reply = engine.generate([1, 4, 0] * 9, Sampling(0, max_tokens=21), Speculation("fixed"))
-    assert reply.stats.tokens_per_round == 5
-    assert all(len(text) > 54 and ("abc" * 40).startswith(text) for text in seen)
+    _, engine = pair(own, theirs, TEXT, seen)
+    request = engine.add(of_pieces(theirs).encode(TEXT * 2), Sampling(0, max_tokens=21), CHAIN)
+    request.cache_salt = -1  # so that no correction is learnt, which would hide a fault
+    while not request.over:
+        engine.core.step()
+    assert request.error is None and request.stats.tokens_per_round == 5
+    # Only the last word may be split in another way than the draft model's own.
+    assert all(tokens[:-2] == of_pieces(own).encode(TEXT * 9)[: len(tokens) - 2] for tokens in seen)
 
 
-def test_guesses_that_start_with_the_same_token_are_added_up():
-    model, adapter = translated(WORDS, LETTERS)
-    model.extend = lambda batch: ArrayScores([[1.0, 0.5, 0.5, 0.0, -9.0, 5.0]])
-    ids, logits = adapter.extend([]).top([0], 6)
-    assert ids.tolist() == [[0, 2, 1, 4, 4, 4]] and logits[0, 0] == pytest.approx(1.193, abs=1e-3)
+def test_the_targets_habits_are_learnt_for_each_tenant_but_not_from_private_requests(monkeypatch):
+    def tokens_a_round(tenant, salt=0):
+        request = engine.add([0], Sampling(0, max_tokens=9), CHAIN)
+        request.tenant, request.cache_salt = tenant, salt
+        while not request.over:
+            engine.core.step()
+        return request.stats.tokens_per_round
+
+    model, engine = pair(LONG, SHORT, TEXT)
+    model.logits_after = lambda tokens: [-token / 9 for token in range(len(LONG))]
+    unlearnt = tokens_a_round(1, -1)
+    assert [tokens_a_round(1, -1), tokens_a_round(1)] == [unlearnt] * 2 and unlearnt < 2
+    assert max(tokens_a_round(1) for _ in range(3)) == 4 and tokens_a_round(2) == unlearnt
+    monkeypatch.setattr(correction, "MAX_COUNTS", 50)
+    for tenant in range(3, 9):
+        tokens_a_round(tenant)
+    assert sum(map(len, engine.drafters[0]._correction._counts.values())) <= 50
 
 
 @settings(max_examples=40)
 @given(
-    prompts=st.lists(st.lists(st.integers(0, 5), min_size=1, max_size=9) | st.just([1] * 300), max_size=4),
-    context=st.sampled_from([24, 2000]),
+    prompts=st.lists(st.lists(st.integers(0, 7), min_size=1, max_size=9) | st.just([1] * 300), max_size=4),
+    context=st.sampled_from([8, 24, 2000]),
     capacity=st.sampled_from([40, 10**6]),
     trees=st.booleans(),
     acceptance=st.sampled_from(["exact", "rejection"]),
+    letters=st.booleans(),
 )
 def test_the_draft_models_limits_hold_however_long_the_spelling(
-    prompts, context, capacity, trees, acceptance
+    prompts, context, capacity, trees, acceptance, letters
 ):
-    seen = []
-    model, adapter = translated(LETTERS, WORDS, seen, context, capacity=capacity, scores_trees=trees)
-    drafter = ModelDrafter(adapter, FixedCosts(0.05, 0.001, 0))
-    engine = ToyEngine(ToyTarget(following(WORDS), len(WORDS)), [drafter])
+    seen, pieces = [], (sorted(set(TEXT)), LONG) if letters else (LONG, SHORT)
+    model, engine = pair(*pieces, TEXT, seen, context, capacity=capacity, scores_trees=trees)
     sampling = Sampling(0 if acceptance == "rejection" else 4, seed=1, max_tokens=7)
     speculation = Speculation("fixed", width=3, acceptance=acceptance)
     requests = [engine.add(prompt, sampling, speculation) for prompt in prompts]
     for _ in range(30):
         engine.core.step()
     assert [r.output for r in requests] == [engine.generate(p, sampling, PLAIN).token_ids for p in prompts]
-    assert all(len(text) <= context for text in seen) and not model.live
+    assert all(len(tokens) <= context for tokens in seen) and not model.live
 
 
 def permute_ids(folder):
@@ -121,12 +183,14 @@ def permute_ids(folder):
     (folder / "permuted").replace(folder / "model.safetensors")
 
 
-def test_a_model_with_its_ids_permuted_drafts_as_well_as_before(tiny, tiny_copy):
+def test_a_model_with_its_ids_permuted_drafts_as_well_as_before(tiny, tiny_copy, monkeypatch):
+    monkeypatch.setattr(correction, "MAX_COUNTS", 0)
     permute_ids(tiny_copy)
     options = {"threads": 1, "weights": "bf16", "draft_weights": "bf16"}
     same, permuted = Engine.load(tiny, tiny, **options), Engine.load(tiny, tiny_copy, **options)
     for temperature in (0, 0.7, 0):  # the last finds its prompt in the prefix cache
-        sampling = Sampling(temperature, seed=1, max_tokens=40, ignore_eos=True)
+        specials = dict.fromkeys(range(3), -100)  # they have no text to be matched by
+        sampling = Sampling(temperature, seed=1, max_tokens=40, logit_bias=specials)
         before, after = (engine.generate("naïve <s>語 " * 5, sampling, TREE) for engine in (same, permuted))
         assert after.token_ids == before.token_ids and after.drafted_by == before.drafted_by
         assert after.stats.tokens_per_round > 2

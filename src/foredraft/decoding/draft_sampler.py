@@ -11,7 +11,7 @@ from foredraft.decoding.sampler import Ids, Logits, Reals, Sampler, softmax, sur
 
 # How far a drafter's logits typically are from the target's. The chance that a token wins for the
 # target is about the softmax of the drafter's scores, noise included, at this temperature.
-_DISAGREEMENT = 0.7
+DISAGREEMENT = 0.7
 
 _NOISY_CANDIDATES = 48  # noise can lift a token from well below the top
 
@@ -49,7 +49,7 @@ class DraftSampler:
             return self._draw(ids[: self._top_k], logits[: self._top_k], confidence)
         if self._temperature > 0:
             ids, best = self._rank_with_noise(ids, logits, self._sampler.position + node.depth)
-        return Guess(ids[: self._top_k].tolist(), _shares(best[: self._top_k], _DISAGREEMENT), confidence)
+        return Guess(ids[: self._top_k].tolist(), _shares(best[: self._top_k], DISAGREEMENT), confidence)
 
     def _filter(self, ids: Ids, logits: Logits) -> tuple[Ids, Reals]:
         options = self._sampler.options

@@ -1,29 +1,49 @@
-"""Matches one tokenizer's tokens with another's, by their text."""
+"""Says which of the target's tokens may stand for a text that a model with another tokenizer guessed."""
 
-from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from foredraft.text.spelling import Spelling
+
+_REMEMBERED = 1 << 15  # answers of each kind, which take a few megabytes
+_LONGER_TOKENS = 8  # the most other spellings of one text
+_SEARCHED = 32  # of the commonest tokens that start with it
+# Vocabularies list common tokens first, so by Zipf's law a token's frequency is about 1 / (id + this).
+_ZIPF_OFFSET = 200
 
 
 class TokenMap:
-    def __init__(self, source: Sequence[str], destination: Sequence[str]) -> None:
-        """Each is a tokenizer's `token_texts`."""
-        self._source = source
-        self._ids = {text: token for token, text in reversed(list(enumerate(destination))) if text}
-        self._known: dict[int, list[int]] = {}
+    def __init__(self, own: Spelling, target: Spelling) -> None:
+        self.own, self.target = own, target
+        self.first = lru_cache(_REMEMBERED)(self._first)
+        self.joins = lru_cache(_REMEMBERED)(self._joins)
+        self.may_follow = lru_cache(_REMEMBERED)(self._may_follow)
 
-    def __getitem__(self, token: int) -> list[int]:
-        """The tokens that spell the same text, each the longest that fits. Empty if none do."""
-        if token not in self._known:
-            self._known[token] = self._spell(self._source[token] if token < len(self._source) else "")
-        return self._known[token]
+    def _first(self, text: bytes) -> int | None:
+        """The target's first token for the text, if a token ends where the text does."""
+        return next(iter(self.target.split(text)), None)
 
-    def _spell(self, text: str) -> list[int]:
-        if text.startswith("\0"):  # a name, which only the same name matches
-            return [self._ids[text]] if text in self._ids else []
-        tokens = []
-        while text:
-            end = next((end for end in range(len(text), 0, -1) if text[:end] in self._ids), None)
-            if end is None:
-                return []
-            tokens.append(self._ids[text[:end]])
-            text = text[end:]
-        return tokens
+    def _joins(self, text: bytes) -> dict[int, float]:
+        """The target's tokens that the draft model writes as this text and more, with the share of each.
+
+        If the target has ".\\n" and the draft model does not, a guess of "." may be the start of it.
+        """
+        longer = self.target.longer(text)
+        joined: list[int] = []
+        for token in np.sort(longer)[:_SEARCHED].tolist():
+            if len(joined) < _LONGER_TOKENS and self._is_split_after(self.target[token], len(text)):
+                joined.append(token)
+        frequencies = {token: 1 / (token + _ZIPF_OFFSET) for token in joined}
+        alone = self.first(text)
+        total = sum(frequencies.values()) + (0 if alone is None else 1 / (alone + _ZIPF_OFFSET))
+        return {token: frequency / total for token, frequency in frequencies.items()}
+
+    def _is_split_after(self, text: bytes, length: int) -> bool:
+        pieces = self.own.split(text)
+        return any(len(self.own.join(pieces[:count])) == length for count in range(1, len(pieces)))
+
+    def _may_follow(self, token: int, text: bytes) -> bool:
+        """False if the target would have written the two as other tokens: after " light", "s" is unlikely."""
+        before = self.target[token]
+        return not before or self.target[self.first(before + text) or 0] == before

@@ -111,16 +111,9 @@ class Tokenizer:
     def _special_texts(self) -> dict[int, str]:
         return {at: t.content for at, t in self._tokenizer.get_added_tokens_decoder().items() if t.special}
 
-    def token_texts(self) -> list[str]:
-        """What each id adds to a text. A special token or part of a character gives NUL and its name."""
-        count = max(self._tokenizer.get_vocab().values(), default=-1) + 1
-        lead = self.encode("a")  # so that no leading space is stripped
-        start = len(self.decode(lead))
-        texts = [text[start:] for text in self._tokenizer.decode_batch([[*lead, at] for at in range(count)])]
-        return [
-            text if text and "\ufffd" not in text else f"\0{self._tokenizer.id_to_token(at)}"
-            for at, text in enumerate(texts)
-        ]
+    def token_names(self) -> tuple[dict[str, int], set[int]]:
+        """Each token's id by its name in the vocabulary, and the ids of the added tokens."""
+        return self._tokenizer.get_vocab(), set(self._tokenizer.get_added_tokens_decoder())
 
     def first_difference(self, other: "Tokenizer") -> str | None:
         """Describes an id that stands for different text in the two, if there is one.

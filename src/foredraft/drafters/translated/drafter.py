@@ -1,0 +1,268 @@
+"""Guesses with a model that has another tokenizer, and perhaps another chat template.
+
+Its guesses are texts. Each becomes the target's token for the start of that text, or a longer token that
+several guesses spell together.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from foredraft.decoding.drafter import Drafter, Frontier
+from foredraft.decoding.node import Guess, Node
+from foredraft.decoding.planning.costs import PassCosts
+from foredraft.decoding.protocols import MAX_PASS_ROWS, LanguageModel
+from foredraft.decoding.request import Request
+from foredraft.decoding.tree import Tree
+from foredraft.drafters.scoring import BACKLOG_ROWS
+from foredraft.drafters.translated.correction import Corrected, Correction
+from foredraft.drafters.translated.reading import OPEN_PIECES, Piece, Reading
+from foredraft.text.spelling import Spelling
+from foredraft.text.token_map import TokenMap
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.text.turn_marks import PLAIN_MARKS, TurnMarks, retell, turn_marks
+
+_WINDOW = 2048
+_CANDIDATES = 24, 48  # the fewest and the most of the draft model's tokens after each piece
+_HEALED = 8  # and of those that would have taken an earlier piece's place
+_NEGLIGIBLE = 0.002  # a less likely way for a guess to go on is left out
+_IMPOSSIBLE = 1e-12
+_MISSPELT = 0.01  # how often a target writes a text in tokens that its tokenizer would not give
+_BRANCH_CHANCE = 0.03  # a guess this likely is offered in its other spellings too
+_JOIN_CHANCE = 0.05  # if this much rides on how a guess goes on, another pass finds out
+_JOIN_PASSES = 2
+
+Text = TypeVar("Text", str, list[int])
+
+
+class _Continuation(NamedTuple):
+    text: bytes  # that follows a node
+    probability: float
+    after: Piece | None = None  # with `token`, where the draft model would read on. None if it need not.
+    token: int = -1
+
+
+@dataclass
+class _Draft:
+    reading: Reading
+    read: int  # how many of the request's tokens
+    guesses: dict[Node, Corrected] = field(default_factory=dict)  # this round's
+
+
+class TranslatedDrafter(Drafter):
+    name = "model"
+
+    def __init__(
+        self, model: LanguageModel[Any], costs: PassCosts, own: Tokenizer, target: Tokenizer
+    ) -> None:
+        self.model, self.costs = model, costs
+        self._own, self._target = Spelling(own), Spelling(target)
+        self._map, self._correction = TokenMap(self._own, self._target), Correction()
+        self._own_marks, self._target_marks = turn_marks(own) if own.is_for_chat else None, turn_marks(target)
+        self._end_of_turn = _end_of_turn(target, self._target_marks)
+        self._drafts: dict[Request, _Draft] = {}
+        self._window = min(_WINDOW, model.context_length * 3 // 4)
+        self._passes = 1.0  # that a call of `propose` has lately taken
+
+    def cost(self, rows: int, context: int, requests: int = 1) -> float:
+        return self._passes * self.costs.seconds(rows, min(context, self._window * requests), requests)
+
+    def backlog(self, request: Request) -> float:
+        draft = self._drafts.get(request)
+        unread = len(request.tokens) + (draft.reading.backlog - draft.read if draft else 0)
+        unread = min(unread, self._window)
+        return self.costs.seconds(unread, unread // 2) if unread > BACKLOG_ROWS else 0.0
+
+    def propose(self, frontier: Frontier) -> list[Guess | None]:
+        asked = [(tree, node) for tree, nodes in frontier if self._catch_up(tree.request) for node in nodes]
+        readings = {tree.request: self._drafts[tree.request].reading for tree, _ in asked}
+        start = time.perf_counter()
+        tips = [readings[tree.request].piece_after(self._text_of(node.path())) for tree, node in asked]
+        passes = self._read(readings)
+        found = [self._continuations(node, tip) for (_, node), tip in zip(asked, tips, strict=True)]
+        for _ in range(_JOIN_PASSES):
+            for (tree, node), continuations in zip(asked, found, strict=True):
+                self._queue_joins(readings[tree.request], continuations, node.chance if tree.prunable else 1)
+            passes += self._read(readings)
+            found = [[longer for each in some for longer in self._joined(each)] for some in found]
+        guesses = {
+            node: self._guess(tree.request, node, continuations)
+            for (tree, node), continuations in zip(asked, found, strict=True)
+        }
+        if asked:
+            self._passes += (max(len(passes), 0.1) - self._passes) / 50
+        if passes:
+            context = sum(reading.length for reading in readings.values())
+            seconds = (time.perf_counter() - start) / len(passes)
+            self.costs.observe(round(sum(passes) / len(passes)), context, len(readings), seconds)
+        return [guesses.get(node) for _, nodes in frontier for node in nodes]
+
+    def commit(self, tree: Tree, path: Sequence[Node]) -> None:
+        request = tree.request
+        if (draft := self._drafts.get(request)) and self.name in tree.root.guesses:
+            for node, chosen in zip(path, request.tokens[-len(path) :], strict=True):
+                if node in draft.guesses and not request.private:
+                    self._correction.learn(draft.guesses[node], chosen)
+            draft.guesses = {}
+            self._append(request, draft)
+
+    def release(self, request: Request) -> None:
+        if draft := self._drafts.pop(request, None):
+            self.model.release(draft.reading.sequence)
+
+    def clear_cache(self) -> None:
+        self.model.clear_cache()
+
+    def _text_of(self, tokens: Iterable[int]) -> bytes:
+        """A special token in a reply reads as a line break."""
+        return b"".join([self._target[token] or b"\n" for token in tokens])
+
+    def _append(self, request: Request, draft: _Draft) -> None:
+        draft.reading.append(self._text_of(request.tokens[draft.read :]))
+        draft.read = len(request.tokens)
+
+    def _catch_up(self, request: Request) -> bool:
+        draft = self._drafts.get(request)
+        if draft and draft.reading.in_round:
+            return True
+        if draft and draft.read < len(request.tokens):  # it sat out some rounds
+            self._append(request, draft)
+        if not draft or draft.reading.length + OPEN_PIECES >= min(
+            self.model.context_length, 2 * self._window
+        ):
+            self.release(request)
+            read = self._whole_characters(request.tokens)
+            reading = Reading(
+                self.model, self._own, self._own_tokens(request.tokens[:read]), request.cache_salt
+            )
+            draft = self._drafts[request] = _Draft(reading, read)
+            self._append(request, draft)
+        return draft.reading.catch_up()
+
+    def _whole_characters(self, tokens: list[int]) -> int:
+        """How many of the tokens can be decoded: the last few may hold only the start of a character."""
+        decode, counts = self._target.tokenizer.decode, range(len(tokens), max(len(tokens) - 4, 0), -1)
+        whole = (
+            count for count in counts if not decode(tokens[max(count - 4, 0) : count]).endswith("\ufffd")
+        )
+        return next(whole, len(tokens))
+
+    def _own_tokens(self, tokens: list[int]) -> list[int]:
+        """The start and the end of the conversation, in the draft model's own template."""
+        own, target = self._own.tokenizer, self._target.tokenizer
+        text = target.decode(tokens, special=True)
+        if self._target_marks:
+            text = retell(text, self._target_marks, self._own_marks or PLAIN_MARKS)
+        return _ends(own.encode_prompt(_ends(text, 8 * self._window)), self._window) or own.encode("\n")
+
+    def _read(self, readings: dict[Request, Reading]) -> list[int]:
+        """Runs the model on the queued pieces. Gives the number of rows in each pass."""
+        passes = []
+        while any(reading.queued for reading in readings.values()):
+            batch, pieces = [], list[Piece]()
+            for request, reading in readings.items():
+                if reading.queued and len(pieces) < MAX_PASS_ROWS:
+                    rows, taken = reading.take_rows(MAX_PASS_ROWS - len(pieces))
+                    batch.append(rows)
+                    pieces += taken
+                    request.stats.draft_passes += 1
+            scores = self.model.extend(batch)
+            wanted = max(request.draft_sampler.candidates for request in readings)
+            ids, logits = scores.top(range(len(pieces)), int(np.clip(wanted, *_CANDIDATES)))
+            totals = np.logaddexp.reduce(logits, axis=1, keepdims=True)
+            for row, (piece, probabilities) in enumerate(zip(pieces, np.exp(logits - totals), strict=True)):
+                piece.likeliest = list(zip(ids[row].tolist(), probabilities.tolist(), strict=True))
+                piece.logits, piece.log_total = scores.logits(row), float(totals[row, 0])
+            passes.append(len(pieces))
+        return passes
+
+    def _continuations(self, node: Node, tip: Piece | None) -> list[_Continuation]:
+        """What may follow the text that ends with `tip`, with probabilities that add up to 1.
+
+        The text may also end inside one of the draft model's tokens: " light" may be the start of
+        " lighthouse", which it would have guessed a row earlier. That is known as token healing.
+        """
+        if not tip:
+            return []
+        found = [_Continuation(self._own[token], p, tip, token) for token, p in tip.likeliest]
+        piece, written, logprob = tip, b"", 0.0
+        for _ in range(OPEN_PIECES):
+            if not (before := piece.parent) or before.logits is None or not self._own[piece.token]:
+                break
+            written = self._own[piece.token] + written
+            logprob += float(before.logits[piece.token]) - before.log_total
+            longer = self._own.longer(written)
+            longer = longer[longer < len(before.logits)]
+            logits = before.logits[longer]
+            for at in np.argsort(-logits)[:_HEALED].tolist():
+                odds, token = math.exp(min(logits[at] - before.log_total - logprob, 50)), int(longer[at])
+                if odds > _NEGLIGIBLE:
+                    found.append(_Continuation(self._own[token][len(written) :], odds, before, token))
+            piece = before
+        found = [
+            each
+            if _starts_apart(each.text) or self._map.may_follow(node.token, each.text)
+            else each._replace(probability=_MISSPELT * each.probability)
+            for each in found
+        ]
+        total = sum(each.probability for each in found)
+        return [each._replace(probability=each.probability / total) for each in found]
+
+    def _queue_joins(self, reading: Reading, continuations: list[_Continuation], chance: float) -> None:
+        for text, probability, after, token in continuations:
+            stake = probability * chance if text else 0
+            if after and stake > _JOIN_CHANCE and stake * sum(self._map.joins(text).values()) > _JOIN_CHANCE:
+                reading.child(after, token)
+
+    def _joined(self, continuation: _Continuation) -> list[_Continuation]:
+        """If the model has read past this guess, the ways in which it goes on within one target token."""
+        text, probability, after, token = continuation
+        piece = after.children.get(token) if after and text else None
+        if not piece or not self._map.joins(text):
+            return [continuation]
+        longer = [
+            _Continuation(text + self._own[following], probability * p, piece, following)
+            for following, p in piece.likeliest
+            if p > _NEGLIGIBLE and self._own[following] and not _starts_apart(self._own[following])
+        ]
+        return [*longer, _Continuation(text, probability - sum(each.probability for each in longer))]
+
+    def _guess(self, request: Request, node: Node, continuations: list[_Continuation]) -> Guess | None:
+        shares: defaultdict[int | None, float] = defaultdict(float)
+        for text, probability, after, _ in continuations:
+            joins = self._map.joins(text) if after and text and probability > _BRANCH_CHANCE else {}
+            for token, share in joins.items():
+                shares[token] += probability * share
+            first = self._map.first(text) if text else self._end_of_turn
+            shares[first] += probability * (1 - sum(joins.values()))
+        guessed = {token: p for token, p in shares.items() if token is not None and p > _IMPOSSIBLE}
+        if not guessed:
+            return None
+        corrected = self._drafts[request].guesses[node] = self._correction.apply(
+            request, node.recent, guessed
+        )
+        ids = sorted(corrected.logits, key=corrected.logits.__getitem__, reverse=True)
+        logits = np.array([corrected.logits[token] for token in ids], np.float32)
+        return request.draft_sampler.guess(node, np.array(ids), logits)
+
+
+def _end_of_turn(tokenizer: Tokenizer, marks: TurnMarks | None) -> int | None:
+    """The special token that ends an answer, which need not be the one that ends a text."""
+    following = tokenizer.encode(marks.to_user) if marks else []
+    return next((token for token in following if tokenizer.hidden_text(token)), tokenizer.end_token)
+
+
+def _starts_apart(text: bytes) -> bool:
+    return not text or (text.startswith(b" ") and not text.isspace())
+
+
+def _ends(text: Text, window: int) -> Text:
+    """The start and end of a long text. It is cut by half a window at a time, so a chat keeps its prefix."""
+    opening, step = window // 16, max(window // 2, 1)
+    skipped = max((len(text) - 1) // step - 1, 0) * step
+    return text[:opening] + text[opening + skipped :]

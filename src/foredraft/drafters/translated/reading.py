@@ -1,0 +1,119 @@
+"""One request's text as a draft model with another tokenizer reads it.
+
+It reads the tokens that its own tokenizer gives the whole text, since a model guesses badly after a word
+that is split in an unusual way. The last word may yet grow, so its tokens stay uncommitted.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.decoding.options import MAX_TREE_ROWS
+from foredraft.decoding.protocols import LanguageModel, Rows
+from foredraft.drafters.scoring import BACKLOG_ROWS, PREFILL_ROWS
+from foredraft.text.spelling import Spelling
+
+OPEN_PIECES = 3  # the most tokens at the text's end that may still be spelt otherwise
+
+
+@dataclass(eq=False, slots=True)
+class Piece:
+    """One of the draft model's tokens, in the tree of those that it has read this round."""
+
+    token: int
+    parent: "Piece | None" = None
+    row: int = -1  # among the sequence's uncommitted rows
+    children: "dict[int, Piece]" = field(default_factory=dict)
+    likeliest: Sequence[tuple[int, float]] = ()  # the tokens that may follow, with their probabilities
+    logits: NDArray[np.float32] | None = None
+    log_total: float = 0.0  # subtracted from a logit, it gives a logprob
+
+
+class Reading:
+    def __init__(self, model: LanguageModel[Any], own: Spelling, tokens: list[int], cache_salt: int) -> None:
+        self._model, self._own = model, own
+        self._tail = own[tokens[-1]]  # the text that follows the settled tokens
+        settled = tokens[:-1] if self._tail else tokens
+        self.sequence = model.open(settled[:-1], cache_salt)
+        self._unread = settled[self.sequence.length :]  # settled, but not yet committed
+        self._root = Piece(-1)  # the last committed token
+        self._rows = 0  # uncommitted, with those that are queued
+        self.queued: list[Piece] = []  # for the next pass
+        self._prefilled = False  # in this round
+
+    @property
+    def backlog(self) -> int:
+        return len(self._unread)
+
+    @property
+    def length(self) -> int:
+        return int(self.sequence.length) + len(self._unread)
+
+    @property
+    def in_round(self) -> bool:
+        return self._rows > 0
+
+    def append(self, text: bytes) -> None:
+        """Ends the round: settles the text up to its last word, and keeps the rows that it has for that."""
+        tokens = self._own.split(self._tail + text)
+        words = [at for at, token in enumerate(tokens) if _starts_word(self._own[token])]
+        settled = max(len(tokens) - OPEN_PIECES, *words[-1:], 0)
+        self._unread += tokens[:settled]
+        self._tail, self._prefilled = self._own.join(tokens[settled:]), False
+        kept: list[int] = []
+        for token in self._unread:
+            if token not in self._root.children:
+                break
+            self._root = self._root.children[token]
+            kept.append(self._root.row)
+        if self._rows:
+            self._model.keep(self.sequence, kept)
+        del self._unread[: len(kept)]
+        self._root.parent, self._root.row, self._root.children, self._rows = None, -1, {}, 0
+
+    def catch_up(self) -> bool:
+        """Prefills this round's piece of the backlog. Says whether the model is ready to guess."""
+        if (
+            self.backlog > BACKLOG_ROWS
+            and not self._prefilled
+            and self._model.reserve(self.sequence, self.length)
+        ):
+            count = min(self.backlog - 1, PREFILL_ROWS)  # the last token's logits will be needed
+            self._model.extend([Rows.chain(self.sequence, self._unread[:count])])
+            self._model.keep(self.sequence, range(count))
+            del self._unread[:count]
+            self._root, self._prefilled = Piece(-1), True
+        return self.backlog <= BACKLOG_ROWS
+
+    def piece_after(self, drafted: bytes) -> Piece | None:
+        """The last token of the text with these drafts. Tokens not yet read are queued, if they fit."""
+        piece: Piece | None = self._root
+        for token in self._unread + self._own.split(self._tail + drafted):
+            piece = piece and self.child(piece, token)
+        return piece
+
+    def child(self, parent: Piece, token: int) -> Piece | None:
+        if token not in parent.children:
+            slots = self.sequence.length + self._rows + 1
+            fits = self._rows < MAX_TREE_ROWS and slots <= self._model.context_length
+            in_line = self._model.scores_trees or parent.row == self._rows - 1
+            if not (fits and in_line and self._model.reserve(self.sequence, slots)):
+                return None
+            parent.children[token] = Piece(token, parent, self._rows)
+            self.queued.append(parent.children[token])
+            self._rows += 1
+        return parent.children[token]
+
+    def take_rows(self, most: int) -> tuple[Rows[Any], list[Piece]]:
+        """Some of the queued pieces, and the rows that read them."""
+        pieces, self.queued = self.queued[:most], self.queued[most:]
+        parents = [piece.parent.row for piece in pieces if piece.parent]
+        return Rows(self.sequence, [piece.token for piece in pieces], parents, range(len(pieces))), pieces
+
+
+def _starts_word(text: bytes) -> bool:
+    """No tokenizer merges such a token with those before it."""
+    return text.startswith(b" ") and not text.isspace()

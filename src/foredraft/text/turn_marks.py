@@ -1,0 +1,70 @@
+"""Rewrites a conversation from one model's chat template into another's, given only its text.
+
+The marks between turns are found by rendering a sample. So it works for a prompt that came as token ids,
+and for one whose reply has begun.
+"""
+
+import re
+from itertools import takewhile
+from typing import NamedTuple
+
+from foredraft.errors import InputError
+from foredraft.text.tokenizer import Tokenizer
+
+_SLOT = "SLOT"  # a sample's message
+
+
+class TurnMarks(NamedTuple):
+    opening: str  # all that precedes the first question, with any default system message
+    to_assistant: str  # between a question and its answer
+    to_user: str  # between an answer and the next question
+    system_opening: str = ""  # what precedes a system message
+    after_system: str = "\n\n"  # between that and the first question
+
+
+# For a draft model that has no template.
+PLAIN_MARKS = TurnMarks("Question: ", "\n\nAnswer: ", "\n\nQuestion: ")
+
+
+def turn_marks(tokenizer: Tokenizer) -> TurnMarks | None:
+    """As the tokenizer decodes them. None if it has no template, or one that does not mark turns."""
+
+    def between(*roles: str) -> list[str]:
+        try:
+            text = tokenizer.render_chat([{"role": role, "content": _SLOT} for role in roles], {})
+        except InputError:
+            return []
+        parts = tokenizer.decode(tokenizer.encode(text), special=True).split(_SLOT)
+        return parts if len(parts) == len(roles) + 1 else []
+
+    if not (chat := between("user", "assistant", "user")):
+        return None
+    opening, before_answer, to_user, before_reply = chat
+    # What only one of the two has, such as an empty reasoning block, belongs to the answer.
+    to_assistant = _shared_start(before_answer, before_reply)
+    if not to_assistant.strip() or not to_user.strip():
+        return None
+    return TurnMarks(opening, to_assistant, to_user, *between("system", "user")[:2])
+
+
+def retell(text: str, source: TurnMarks, destination: TurnMarks) -> str:
+    """A text that is no conversation stays as it is. The source's default system message is left out."""
+    if source.to_assistant not in text:
+        return text
+    if text.startswith(source.opening):
+        opening, text = destination.opening, text.removeprefix(source.opening)
+    else:
+        text = text.removeprefix(_shared_start(text, source.system_opening or source.opening))
+        system, found, question = text.partition(source.after_system)
+        if found and source.after_system.strip() and source.to_assistant not in system:
+            opening, text = destination.system_opening + system + destination.after_system, question
+        else:
+            opening = destination.opening
+    marks = {source.to_assistant: destination.to_assistant, source.to_user: destination.to_user}
+    # SentencePiece starts a message with a space, which other templates do not have.
+    pattern = f"({'|'.join(map(re.escape, marks))}) ?"
+    return opening + re.sub(pattern, lambda found: marks[found[1]], text)
+
+
+def _shared_start(a: str, b: str) -> str:
+    return "".join(pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))
