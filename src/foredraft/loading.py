@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from foredraft.auto_draft.loader import AutoDraft
 from foredraft.backends.backend import BackendOptions
 from foredraft.backends.choice import Job, check_backend, choose_backend
 from foredraft.backends.hardware import cpu_name, thread_count
@@ -20,37 +21,13 @@ from foredraft.drafters.corpus import CorpusDrafter
 from foredraft.drafters.history import HistoryDrafter
 from foredraft.drafters.history_file import HistoryFile
 from foredraft.errors import InputError
+from foredraft.footprint import Footprint, require_memory
 from foredraft.text.tokenizer import Tokenizer
 
 ModelName = str | os.PathLike[str]
 Corpus = Sequence[str | os.PathLike[str]] | None
 
-_LEAST_DEFAULT_CACHE = 8192  # tokens, so that a model with a short context can still batch
-_SPARE_CACHE = 1024  # tokens, so that short requests can run beside one that fills the context
-
-
-class Footprint(NamedTuple):
-    """What a target and its drafter will take together."""
-
-    weight_bytes: int
-    bytes_per_token: int
-    context_length: int
-    device: str
-    memory: int  # of that device
-
-    def cache_tokens(self, asked: int | None, memory: int) -> int:
-        """The KV cache's size within so many bytes: by default, up to half of what the weights leave."""
-        if self.weight_bytes > 0.98 * memory:
-            raise InputError(
-                f"the weights need {self.weight_bytes / 1e9:.1f} GB, and memory is {memory / 1e9:.1f} GB; "
-                "use a smaller model or weight format"
-            )
-        fitting = (memory - self.weight_bytes) // self.bytes_per_token
-        if asked is None:
-            return max(min(max(self.context_length, _LEAST_DEFAULT_CACHE) + _SPARE_CACHE, fitting // 2), 2)
-        if type(asked) is not int or not 2 <= asked <= fitting:
-            raise InputError(f"cache_tokens must be from 2 to the {fitting} that memory holds, not {asked!r}")
-        return asked
+_WORDS = ("auto", "none")  # as drafts, they name no model
 
 
 @dataclass(frozen=True)
@@ -62,6 +39,7 @@ class LoadOptions(BackendOptions):
     history: bool | None = field(default=False, kw_only=True)
     corpus: Corpus = field(default=None, kw_only=True)
     chat_template: ModelName | None = field(default=None, kw_only=True)
+    downloads: bool = field(default=True, kw_only=True)  # whether draft="auto" may download a drafter
     # For a server with several models: the most bytes that this one may take, and a function that makes
     # room for it and returns its cache_tokens.
     memory: int | None = field(default=None, kw_only=True)
@@ -105,7 +83,7 @@ def assemble(
     limit, cache_dir = check_size(options.cache_dir_gb), open_cache_dir(options.cache_dir)
     store = Store(cache_dir, limit) if cache_dir else None
     main = Checkpoint(Description(model), options.chat_template)
-    found = find_draft(main, draft) if isinstance(draft, str | os.PathLike) else None
+    found = find_draft(main, draft) if isinstance(draft, str | os.PathLike) and draft not in _WORDS else None
     plan = DRAFT_KINDS[found.kind](found, main) if found else None
     name = found.name if found else draft.name if isinstance(draft, Drafter) else None
     torch_only = name if plan and not plan.runs_natively() else None
@@ -118,23 +96,31 @@ def assemble(
     lookups = _lookups(main.tokenizer, options, cache_dir)
 
     described = backend.describe(main)
+    memory = backend.memory()
+    budget = min(memory, options.memory or memory)
+    auto = AutoDraft(main, backend, described, budget, options.downloads) if draft == "auto" else None
     if plan:
         plan.describe(draft_backend, described)
         captures = plan.captures
     weight_bytes = described.weight_bytes + (plan.weight_bytes if plan else 0)
-    per_token = described.bytes_per_token(captures) + (plan.bytes_per_token() if plan else 0)
-    memory = backend.memory()
-    footprint = Footprint(weight_bytes, per_token, described.context_length, backend.device_name, memory)
+    require_memory(weight_bytes, memory)  # now, since the torch back end loads a model to size its cache
+    if auto:
+        footprint, captures = auto.choose()
+    else:
+        per_token = described.bytes_per_token(captures) + (plan.bytes_per_token() if plan else 0)
+        footprint = Footprint(weight_bytes, per_token, described.context_length, backend.device_name, memory)
     if options.reserve:
         cache_tokens = options.reserve(footprint)
     else:
-        cache_tokens = footprint.cache_tokens(options.cache_tokens, min(memory, options.memory or memory))
+        cache_tokens = footprint.cache_tokens(options.cache_tokens, budget)
     if plan:
         plan.open(described)
     target = described.load(cache_tokens, captures)
-    drafters = (
-        plan.load(backend, target, cache_tokens) if plan else [draft] if isinstance(draft, Drafter) else []
-    )
+    drafters = [draft] if isinstance(draft, Drafter) else []
+    if plan:
+        drafters = plan.load(backend, target, cache_tokens)
+    elif auto:
+        drafters, name = auto.load(target, cache_tokens), auto.name
     setup = Setup(
         main.name, name, backend.name, described.weight_format, backend.device_name, backend.isa, threads
     )

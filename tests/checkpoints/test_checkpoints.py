@@ -10,15 +10,13 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import errors
-from support import MEDIUM, SMALL, edit_config, make_checkpoint, user
+from support import edit_config, make_checkpoint, user
 from support.architectures import greedy, make_family
 from support.commands import run
-from support.head_cases import Case
 from support.vocabularies import sentencepiece_tokenizer
 
 from foredraft import Engine, InputError, Sampling
-from foredraft.checkpoints.checkpoint import Checkpoint, Description
-from foredraft.checkpoints.draft import find_draft
+from foredraft.checkpoints.checkpoint import Description
 
 GREEDY = Sampling(0, max_tokens=12, ignore_eos=True)
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -175,44 +173,3 @@ def test_a_mirror_whose_record_names_a_commit_that_it_lacks_still_serves(tiny, h
     monkeypatch.setattr(huggingface_hub, "snapshot_download", by_record)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: hub / "held/config.json")
     assert Engine.load("some/model").generate("a", GREEDY).token_ids
-
-
-def test_auto_takes_own_mtp_layers_then_a_sibling_then_nothing(tiny, tmp_path):
-    case = Case("qwen qwen3", tmp_path)
-    case.publish()
-    assert Engine.load(case.folder, "auto").setup.draft == "mtp"
-    assert (
-        "--draft auto, which adds its own MTP"
-        in run("generate", "a", "--model", case.folder, "--max-tokens", 1).stderr
-    )
-    assert find_draft(Checkpoint(Description(MEDIUM)), "auto").name == SMALL
-    with pytest.warns(UserWarning, match="n-grams alone.*no known small sibling"):
-        assert Engine.load(tiny, "auto").setup.draft is None
-
-
-def test_auto_takes_a_publishers_head_and_only_names_anothers(tiny_copy, monkeypatch):
-    asked = []
-
-    def unreachable(name):
-        asked.append(name)
-        raise InputError(f"cannot download {name}")
-
-    def automatic(**config):
-        edit_config(tiny_copy, **config)
-        with pytest.warns(UserWarning) as caught:
-            assert find_draft(Checkpoint(Description(tiny_copy)), "auto") is None
-        return [str(warning.message) for warning in caught]
-
-    monkeypatch.setattr("foredraft.checkpoints.draft.Description", unreachable)
-    notes = automatic(model_type="qwen3", vocab_size=151936, hidden_size=2560, num_hidden_layers=36)
-    assert "Qwen3-4B; try --draft deepseek-ai/dspark_qwen3_4b_block7" in notes[0]
-    assert len(automatic(model_type="llama", vocab_size=32000, hidden_size=4096, num_hidden_layers=32)) == 1
-    text = {"model_type": "gemma4_text", "hidden_size": 1536, "num_hidden_layers": 35}
-    assert "cannot download google/" in automatic(model_type="gemma4", text_config=text)[0]
-    assert asked == ["Qwen/Qwen3-0.6B", "google/gemma-4-E2B-it-assistant"]
-
-
-def test_auto_passes_over_a_sibling_with_another_tokenizer(tiny_copy):
-    edit_config(tiny_copy, vocab_size=49152, hidden_size=2048)
-    with pytest.warns(UserWarning, match="another tokenizer"):
-        assert find_draft(Checkpoint(Description(tiny_copy)), "auto") is None

@@ -168,7 +168,7 @@ def test_models_lists_what_is_on_this_machine(write, tiny, tmp_path, cache):
         edit_config(shutil.copytree(tiny, folder := cache / f"models--a--{repo}/snapshots/1"), **config)
         return folder
 
-    cached("smol", vocab_size=49152, hidden_size=2048)
+    cached("smol", vocab_size=49152, hidden_size=2048, intermediate_size=32768)
     cached("other", model_type="bloom", architectures=["BloomForCausalLM"])
     cached("seeing", model_type="gemma3", text_config={"model_type": "gemma3_text"}, vision_config={"x": 1})
     cached("encoder", model_type="bert", architectures=["BertModel"])
@@ -183,7 +183,7 @@ def test_models_lists_what_is_on_this_machine(write, tiny, tmp_path, cache):
         "a/g:Q8_0": ("GGUF Q8_0", "model", "native", None),
         "a/head": ("safetensors BF16", "eagle3", None, None),
         "a/other": ("safetensors BF16", "model", "torch", None),
-        "a/seeing": ("safetensors BF16", "model", "torch", None),
+        "a/seeing": ("safetensors BF16", "model", "torch", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         "a/smol": ("safetensors BF16", "model", "native", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         "cut:latest": ("unusable", None, None, None),
     }

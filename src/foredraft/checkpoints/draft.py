@@ -1,14 +1,10 @@
 """What the `draft` argument names."""
 
 import os
-import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from foredraft.checkpoints.checkpoint import Checkpoint, Description, DraftKind, head_kind
 from foredraft.checkpoints.mtp_layout import declared_mtp_heads, find_mtp
-from foredraft.checkpoints.published import published_head
-from foredraft.checkpoints.siblings import known_sibling
 from foredraft.checkpoints.weights import tensor_names
 from foredraft.errors import InputError
 
@@ -20,47 +16,18 @@ class Draft:
     name: str
 
 
-def find_draft(main: Checkpoint, name: str | os.PathLike[str]) -> Draft | None:
-    if name == "auto":
-        return _automatic(main)
+def find_draft(main: Checkpoint, name: str | os.PathLike[str]) -> Draft:
     if name == "mtp":
         if not has_own_mtp(main.description):
             raise InputError(f"{main.name} holds no MTP layers; train some, or choose another draft")
         return Draft("mtp", main.description, "mtp")
     description = Description(name)
+    return draft_of(description, description.name)
+
+
+def draft_of(description: Description, name: str) -> Draft:
     kind = head_kind(description.config) or ("mtp" if _holds_only_mtp(description) else "model")
-    return Draft(kind, description, description.name)
-
-
-def suggest_draft(main: Description) -> str | None:
-    """The name of the drafter that "auto" would try first."""
-    return next(_candidates(main), None)
-
-
-def _candidates(main: Description) -> Iterator[str]:
-    """Only what the model's own publisher made: another's head is not downloaded unasked."""
-    if has_own_mtp(main):
-        yield "mtp"
-    if (head := published_head(main.config, main.has_chat_template)) and head.official:
-        yield head.name
-    if sibling := known_sibling(main.config, main.has_chat_template):
-        yield sibling
-
-
-def _automatic(main: Checkpoint) -> Draft | None:
-    why = f"{main.name} has no MTP layers, no head from its publisher and no known small sibling"
-    if (head := published_head(main.config, main.description.has_chat_template)) and not head.official:
-        warnings.warn(f"a head has been published for {head.model}; try --draft {head.name}", stacklevel=5)
-    for name in _candidates(main.description):
-        try:
-            draft = find_draft(main, name)
-            if draft and draft.kind == "model":
-                main.sibling(draft.description)
-            return draft
-        except InputError as error:
-            why = str(error)
-    warnings.warn(f"drafting with n-grams alone: {why}", stacklevel=5)
-    return None
+    return Draft(kind, description, name)
 
 
 def has_own_mtp(main: Description) -> bool:

@@ -8,7 +8,9 @@ from foredraft.errors import InputError
 
 USUAL_TAG = "Q4_K_M"
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(mtp|eagle3|dflash)-", re.IGNORECASE)
+_HEAD_KINDS = ("mtp", "dspark", "dflash", "eagle3")  # as their files' names start, the best first
+_HEAD_TAGS = ("Q8_0", "Q6_K", "Q4_K_M", "Q4_0")  # the best for a head first; any other comes after them
+_COMPANION = re.compile(rf"mmproj|imatrix\.gguf$|(^|/)({'|'.join(_HEAD_KINDS)})-", re.IGNORECASE)
 _TAG = re.compile(r"(?<![^-./_])((?:UD-)?(?:I?Q\d|TQ\d|B?FP?\d\d|[MN][XV]FP4)\w*)$", re.IGNORECASE)
 
 
@@ -51,3 +53,31 @@ def choose(name: str, files: Iterable[str], tag: str | None) -> list[str]:
         raise InputError(f"{name}: there are no GGUF files there; leave out :{tag}")
     listed = ", ".join(models)
     raise InputError(f"{name}: no one file is {tag or USUAL_TAG}; add a colon and one of these: {listed}")
+
+
+def heads_for(model: str, files: Iterable[str]) -> dict[str, list[str]]:
+    """By kind, the heads among these files that are for the model's file, such as mtp-NAME-Q8_0.gguf.
+
+    Among several models a head must bear this one's name, as it would load for any of the same shape.
+    """
+    ggufs = sorted(file for file in files if file.lower().endswith(".gguf"))
+    own = _name_of(model)
+    alone = all(_name_of(file) == own for file in ggufs if not _COMPANION.search(file))
+    heads: dict[str, list[str]] = {}
+    for kind in _HEAD_KINDS:
+        for file in sorted(ggufs, key=_tag_rank):
+            name = Path(file).name.lower()
+            if name.startswith(f"{kind}-") and (alone or own.endswith(_name_of(name[len(kind) :]))):
+                heads.setdefault(kind, []).append(file)
+    return heads
+
+
+def _name_of(file: str) -> str:
+    """A model's name without its tag and its punctuation, which uploaders spell in many ways."""
+    stem = _PART.sub("", Path(file).name)[: -len(".gguf")]
+    return re.sub(r"[\W_]", "", _TAG.sub("", stem).lower())
+
+
+def _tag_rank(file: str) -> int:
+    stem = Path(file).stem.upper()
+    return next((rank for rank, tag in enumerate(_HEAD_TAGS) if stem.endswith(tag)), len(_HEAD_TAGS))

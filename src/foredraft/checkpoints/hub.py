@@ -37,7 +37,7 @@ class Source:
     def __init__(self, name: str | os.PathLike[str], gguf_layouts: Mapping[str, GgufLayout] = {}) -> None:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
             raise InputError(f"a model is a hub id, a folder or a GGUF file, not {name!r}")
-        self.name, self._repo = os.fspath(name), ""
+        self.name, self.repo = os.fspath(name), ""
         self.folder = Path(os.path.expanduser(self.name))
         self.gguf: GgufModel | None = None
         self.modelfile: ollama.Modelfile | None = None
@@ -47,31 +47,36 @@ class Source:
             self.modelfile = ollama.find(name)
             self.name, paths = self.modelfile.name, self.modelfile.files
         elif isinstance(name, str) and (found := _HUB_ID.fullmatch(name)):
-            self._repo = found[1]
-            self.folder, files = _snapshot(name, self._repo, found[2] or found[4], tag=found[3])
+            self.repo = found[1]
+            self.folder, files = _snapshot(name, self.repo, found[2] or found[4], tag=found[3])
             paths = [self.folder / file for file in files]
         else:
             raise InputError(f"there is no file or folder {self.name}; give a model's path or its hub id")
         if missing := [path for path in paths if not path.is_file()]:
             raise InputError(f"{missing[0]} is missing; {self.name} needs all of its {len(paths)} parts")
+        self.gguf_paths = paths
         if paths:
             from foredraft.checkpoints.gguf import model  # the gguf package is slow to import
 
             self.folder = paths[0].parent
             self.gguf = model.GgufModel(self.name, paths, gguf_layouts)
 
+    @property
+    def snapshot(self) -> Path | None:
+        """The folder of its commit, if it lies in the hub's cache."""
+        folders = self.folder, *self.folder.parents
+        return next((folder for folder in folders if folder.match("models--*/snapshots/*")), None)
+
     def fetch(self, files: list[str]) -> None:
         missing = [file for file in files if not (self.folder / file).exists()]
-        if missing and self._repo:
-            _download(
-                self.name, self._repo, self.folder.name, missing
-            )  # a snapshot is named after its commit
+        if missing and self.repo:
+            _download(self.name, self.repo, self.folder.name, missing)  # a snapshot is named after its commit
 
     def remote_tensor_names(self, file: str) -> list[str]:
         """Reads the file's header on the hub. The list is empty if that fails."""
-        if self._repo:
-            with contextlib.suppress(InputError), _client(self.name) as hub:
-                header = hub.parse_safetensors_file_metadata(self._repo, file, revision=self.folder.name)
+        if self.repo:
+            with contextlib.suppress(InputError), hub_client(self.name) as hub:
+                header = hub.parse_safetensors_file_metadata(self.repo, file, revision=self.folder.name)
                 return list(header.tensors)
         return []
 
@@ -117,7 +122,7 @@ def _snapshot(name: str, repo: str, revision: str | None, tag: str | None) -> tu
         if folder and has_weights(folder):
             return folder, []
         try:
-            with _client(name) as hub:
+            with hub_client(name) as hub:
                 listed = hub.list_repo_files(repo, revision=folder.name if folder else revision)
         except InputError:
             if cached or not folder:
@@ -138,7 +143,7 @@ def _is_transformers_model(files: list[str]) -> bool:
 
 
 def _download(name: str, repo: str, revision: str | None, files: Sequence[str], quiet: bool = False) -> Path:
-    with _client(name) as hub:
+    with hub_client(name) as hub:
 
         class Silent(hub.utils.tqdm):  # type: ignore[misc,name-defined]
             """Only weights take long enough to need a bar."""
@@ -188,7 +193,7 @@ def has_weights(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _client(name: str) -> Iterator[Any]:
+def hub_client(name: str) -> Iterator[Any]:
     """The hub's client, with its own messages silenced and its failures turned into one line."""
     import huggingface_hub as hub  # imported late: it is slow to import, and folders do not need it
     from huggingface_hub import errors, utils

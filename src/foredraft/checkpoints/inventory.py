@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from foredraft.checkpoints import ollama
 from foredraft.checkpoints.gguf_files import parts_of, tagged_models
-from foredraft.checkpoints.hub import cached_snapshots, files_in, has_weights, weight_files
+from foredraft.checkpoints.hub import Source, cached_snapshots, files_in, has_weights, weight_files
 from foredraft.errors import InputError
 
 
@@ -28,7 +28,7 @@ def hub_models() -> list[LocalModel]:
     for root in sorted(Path(HF_HUB_CACHE).glob("models--*")):
         repo = root.name.removeprefix("models--").replace("--", "/")
         for snapshot in cached_snapshots(repo, None):
-            for model in _in_snapshot(repo, snapshot):
+            for model in _in_snapshot(repo, snapshot, files_in(snapshot)):
                 found.setdefault(model.name, model)
     return list(found.values())
 
@@ -40,13 +40,28 @@ def _in_ollamas_store(name: str) -> LocalModel:
     return LocalModel(name, ollama.PREFIX + name, size)
 
 
-def _in_snapshot(repo: str, snapshot: Path) -> Iterator[LocalModel]:
+def models_beside(source: Source) -> list[LocalModel]:
+    """Those in the folder that holds a model's own file or folder. In a store, `local_models` has them."""
+    if source.modelfile or source.repo:
+        return []
+    folder = source.folder if source.gguf else source.folder.absolute().parent
+    found = []
+    with contextlib.suppress(OSError):
+        for file in tagged_models(path.name for path in folder.iterdir()).values():
+            size = _size([folder / part for part in parts_of(file)])
+            found.append(LocalModel(str(folder / file), folder / file, size))
+        for config in sorted(folder.glob("*/config.json")):
+            found += _in_snapshot(str(config.parent), config.parent, files=[])
+    return found
+
+
+def _in_snapshot(repo: str, snapshot: Path, files: list[str]) -> Iterator[LocalModel]:
     with contextlib.suppress(InputError):  # a damaged index is no reason to list nothing
         if has_weights(snapshot):
-            files = weight_files(snapshot)
-            size = _size([snapshot / file for file in files]) or _size([snapshot / "pytorch_model.bin"])
+            shards = weight_files(snapshot)
+            size = _size([snapshot / file for file in shards]) or _size([snapshot / "pytorch_model.bin"])
             yield LocalModel(repo, snapshot, size)
-    for tag, file in tagged_models(files_in(snapshot)).items():
+    for tag, file in tagged_models(files).items():
         yield LocalModel(
             f"{repo}:{tag}", snapshot / file, _size([snapshot / part for part in parts_of(file)])
         )

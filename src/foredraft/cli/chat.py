@@ -40,7 +40,7 @@ def chat(model: ModelFlags, sampling: SamplingFlags, speculation: SpeculationFla
         raise InputError("chat reads its messages from standard input; give --file a file, or use generate")
     given, drafting, arguments = sampling.given(), speculation.speculation(), flags.template_arguments()
     files, images = flags.attachments()
-    engine = model.load(history=True)
+    engine = model.load(history=True, drafts=model.wants_drafter(drafting))
     engine.tokenizer.require_template()
     session = _Chat(engine, given, drafting, arguments, flags)
     session.files, session.images = files, images

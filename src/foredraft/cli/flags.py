@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from foredraft.engine import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _flag(text: str, *names: str) -> Any:
@@ -32,7 +31,7 @@ def _flag(text: str, *names: str) -> Any:
 @dataclass
 class ModelFlags:
     model: Annotated[str | None, _flag("Hub id, folder, GGUF file or Ollama name. Default: SmolLM2.")] = None
-    draft: Annotated[str | None, _flag("A head, a smaller model, mtp or auto.")] = None
+    draft: Annotated[str, _flag("auto (default), none, mtp, a head or a smaller model.")] = "auto"
     backend: Annotated[str, _flag("auto (default), native or torch.")] = "auto"
     device: Annotated[str | None, _flag("cpu, cuda, cuda:N or mps. Default: a GPU, if any.")] = None
     weights: Annotated[str | None, _flag("Native: bf16, q8 (default), q6 or q4. Torch: a dtype.")] = None
@@ -52,12 +51,14 @@ class ModelFlags:
 
     def arguments(self) -> dict[str, Any]:
         """The arguments of `Engine.load`."""
-        names = {"model": DEFAULT_MODEL, "draft": self.draft or DEFAULT_DRAFT} if self.model is None else {}
-        return vars(self) | names
+        return vars(self) | ({"model": DEFAULT_MODEL} if self.model is None else {})
+
+    def wants_drafter(self, speculation: Speculation) -> bool:
+        """One that was named is loaded even under `--policy off`, so that a mistake in it shows."""
+        return speculation.policy != "off" or self.draft != "auto"
 
     def load(self, history: bool = False, drafts: bool = True) -> "Engine":
         """`history` is the command's default for that flag."""
-        from foredraft.checkpoints.draft import suggest_draft
         from foredraft.engine import Engine
 
         arguments: dict[str, Any] = self.arguments() | ({} if drafts else {"draft": None})
@@ -65,14 +66,6 @@ class ModelFlags:
             arguments["history"] = history
         engine = Engine.load(**arguments, progress=lambda stage: notes.print(f"{inert(stage)} ..."))
         check_modelfile(engine.checkpoint.modelfile)
-        if drafts and arguments["draft"] is None:
-            name = suggest_draft(engine.checkpoint.description)
-            faster = "a smaller model of the family, or a head from `foredraft train`,"
-            if name:
-                faster = "--draft auto, which adds " + (
-                    "its own MTP layers," if name == "mtp" else f"{name},"
-                )
-            notes.print(f"With no --draft, n-grams alone can draft; {faster} is usually faster.", style="dim")
         return engine
 
 

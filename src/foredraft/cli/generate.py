@@ -53,7 +53,7 @@ def generate(
     files, images = chat.attachments()
     if not prompt and not files:
         raise InputError("the prompt is empty; give it as an argument or on standard input")
-    engine = model.load()
+    engine = model.load(drafts=model.wants_drafter(drafting))
     check_length([*files, Attachment("standard input", piped)], engine.target.context_length)
 
     asked: Any = "".join(file.text for file in files) + prompt

@@ -8,7 +8,8 @@ from foredraft.checkpoints import ollama
 from foredraft.defaults import check_modelfile, context_limit
 from foredraft.engine import Engine
 from foredraft.errors import InputError
-from foredraft.loading import Footprint, LoadOptions, assemble
+from foredraft.footprint import Footprint
+from foredraft.loading import LoadOptions, assemble
 from foredraft.server.http.request_log import log
 from foredraft.server.models.listing import Listing, named_listing, open_listed
 from foredraft.server.models.loaded_model import LoadedModel, Reservation
@@ -58,8 +59,8 @@ class Loader:
         # "auto" takes a drafter only if it fits in this beside the model.
         memory = self._budget("cpu", memory_limit()) - (_OTHER_BYTES if self._several else 0)
         shared = {"processor": self._processor, "memory": max(memory, 1), "reserve": reserve}
-        options = LoadOptions(**{**self._settings.loading, **shared}, progress=progress)
-        engine = Engine(assemble(model, None if draft in ("auto", "none") else draft, options))
+        options = LoadOptions(**{**self._settings.loading, **shared}, progress=progress, downloads=downloads)
+        engine = Engine(assemble(model, draft, options))
         try:
             check_modelfile(engine.checkpoint.modelfile)
         except InputError:
@@ -90,6 +91,4 @@ class Loader:
                 context_limit(modelfile, tokens) if modelfile and "num_ctx" in modelfile.parameters else 0
             )
             tokens = min(tokens, max(quarter, wanted, _LEAST_CONTEXT))
-        return tokens, Reservation(
-            footprint.weight_bytes + tokens * footprint.bytes_per_token, footprint.device, budget
-        )
+        return tokens, Reservation(footprint.total_bytes(tokens), footprint.device, budget)

@@ -1,0 +1,221 @@
+"""The drafters that `auto` may take for a model, best first."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from foredraft.auto_draft.neighbours import Neighbour, size, stored_neighbours, weights_read
+from foredraft.checkpoints import ollama
+from foredraft.checkpoints.checkpoint import Checkpoint, Description
+from foredraft.checkpoints.download import Downloader
+from foredraft.checkpoints.draft import Draft, draft_of, has_own_mtp
+from foredraft.checkpoints.gguf_files import heads_for
+from foredraft.checkpoints.hub import DESCRIPTION_FILES, cached_snapshots, files_in, has_weights, weight_files
+from foredraft.checkpoints.inventory import models_beside
+from foredraft.errors import InputError
+from foredraft.models.family import KnownSibling
+
+GENERAL_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GENERAL_SHAPE = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "num_hidden_layers": 30}
+_SIBLINGS_WITHOUT_FAMILY = {
+    "gpt2": [KnownSibling((50257,), 1280, "distilbert/distilgpt2", "distilbert/distilgpt2")]
+}
+
+# A model's size is the number of weights that it reads for a token.
+LEAST_FOR_SIBLING = 250e6  # a smaller target's pass is too quick for any draft model
+LEAST_FOR_GENERAL = 950e6  # seven times the general drafter
+# How many times a sibling's size the target is.
+_USABLE_RATIOS = 2.5, 150
+_GOOD_RATIO = 5  # a larger sibling costs so much that it is the last resort
+_BEST_RATIO = 15
+# Reading a GGUF header is slow, so a file with more bytes than this for each of those weights is left shut.
+_MOST_FILE_BYTES = 0.45
+_PADDING = 1024  # by which the vocabulary sizes of models with one tokenizer may differ
+
+TOO_SMALL = "it has no head or sibling, and is too small for the general drafter"
+_SIBLING = "a small model with the same tokenizer"
+_GENERAL = "the general drafter, for want of a head or a small sibling"
+
+
+class Found(NamedTuple):
+    """A drafter whose config can be checked. `fetch` then gets any weights that are still missing."""
+
+    draft: Draft
+    fetch: Callable[[], object] = lambda: None
+
+
+class Candidate(NamedTuple):
+    name: str
+    why: str
+    open: Callable[[], Found]
+    is_local: bool = True
+
+
+class Search:
+    def __init__(
+        self,
+        main: Description,
+        downloader: Downloader,
+        require_memory: Callable[[int], None] = lambda size: None,
+        stored: Callable[[], list[Neighbour]] = stored_neighbours,
+    ) -> None:
+        """`require_memory` raises if so many bytes would not fit."""
+        self._main, self._downloader, self._stored = main, downloader, stored
+        self._require_memory = require_memory
+
+    def __iter__(self) -> Iterator[Candidate]:
+        """Each kind is looked for only once all those before it have been passed over."""
+        seen = set()
+        for kind in (self._own_mtp, self._ollamas_draft, self._heads_beside, self._known_heads, self._models):
+            with suppress(Exception):  # such as a folder that cannot be listed, or a hub out of reach
+                for candidate in kind():
+                    if candidate.name not in seen:
+                        seen.add(candidate.name)
+                        yield candidate
+
+    @cached_property
+    def _size(self) -> float:
+        return weights_read(self._main)
+
+    def _own_mtp(self) -> Iterator[Candidate]:
+        if has_own_mtp(self._main):
+            yield Candidate(
+                "mtp", "the model's own MTP layers", lambda: Found(Draft("mtp", self._main, "mtp"))
+            )
+
+    def _ollamas_draft(self) -> Iterator[Candidate]:
+        if modelfile := self._main.source.modelfile:
+            for blob in ollama.read_manifest(ollama.manifests()[modelfile.name]).layers.get("draft", ())[:1]:
+                name = f"{modelfile.name}'s DRAFT"
+                yield Candidate(name, "its Modelfile names it", partial(_open, blob, name))
+
+    def _heads_beside(self) -> Iterator[Candidate]:
+        source = self._main.source
+        if not source.gguf_paths or source.modelfile:
+            return
+        folder, own = source.snapshot or source.folder, source.gguf_paths[0].name
+        here = files_in(folder) if source.snapshot else [path.name for path in folder.iterdir()]
+        local = heads_for(own, here)
+        for path in (folder / file for files in local.values() for file in files):
+            yield Candidate(str(path), "a head beside the model's file", partial(_open, path, str(path)))
+        if source.repo:
+            listed = self._downloader.files(source.repo, folder.name)
+            for kind, (file, *_) in heads_for(own, listed).items():
+                if kind not in local:  # it was passed over, and would be at another precision too
+                    fetch = partial(self._fetch_file, source.repo, folder.name, file, listed[file])
+                    yield Candidate(f"{source.repo}:{file}", "a head in the model's repository", fetch, False)
+
+    def _known_heads(self) -> Iterator[Candidate]:
+        main = self._main
+        shape, vocabulary = (size(main, "width"), size(main, "layers")), size(main, "vocabulary")
+        for head in main.family.heads if main.family and main.has_chat_template else ():
+            if (head.hidden_size, head.layers) == shape and head.vocab_size in (None, vocabulary):
+                yield self._from_hub(head.name, f"a head published for {head.model}")
+
+    def _models(self) -> Iterator[Candidate]:
+        if self._size < LEAST_FOR_SIBLING:
+            return
+        others = [*map(Neighbour, models_beside(self._main.source)), *self._stored()]
+        others = [
+            n for n in others if Path(n.model.place).is_dir() or n.model.size < _MOST_FILE_BYTES * self._size
+        ]
+        siblings = self._siblings_among(others)
+        yield from self._local_siblings(other for ratio, other in siblings if ratio >= _GOOD_RATIO)
+        if name := self._known_sibling():
+            yield self._from_hub(name, _SIBLING, self._main)
+        if self._size >= LEAST_FOR_GENERAL:
+            yield from (_local(other, _GENERAL) for other in others if _is_general(other.description))
+            yield self._from_hub(GENERAL_DRAFTER, _GENERAL)
+        yield from self._local_siblings(other for ratio, other in siblings if ratio < _GOOD_RATIO)
+
+    def _local_siblings(self, others: Iterable[Neighbour]) -> Iterator[Candidate]:
+        for other in others:
+            try:
+                _checked((candidate := _local(other, _SIBLING)).open(), self._main)
+            except InputError:
+                continue  # it has another tokenizer
+            yield candidate
+
+    def _siblings_among(self, others: list[Neighbour]) -> list[tuple[float, Neighbour]]:
+        """With the ratio of sizes. First come those tuned as the target is, for chat or not."""
+        ranked = []
+        for other in others:
+            if not (described := other.description):
+                continue
+            if abs(size(described, "vocabulary") - size(self._main, "vocabulary")) <= _PADDING:
+                ratio = self._size / max(weights_read(described), 1)
+                if _USABLE_RATIOS[0] <= ratio <= _USABLE_RATIOS[1]:
+                    unlike = described.has_chat_template != self._main.has_chat_template
+                    ranked.append(((unlike, abs(math.log(ratio / _BEST_RATIO))), ratio, other))
+        return [(ratio, other) for _, ratio, other in sorted(ranked, key=lambda entry: entry[0])]
+
+    def _known_sibling(self) -> str | None:
+        main, kind = self._main, str(self._main.config.get("model_type"))
+        for sibling in main.family.siblings if main.family else _SIBLINGS_WITHOUT_FAMILY.get(kind, ()):
+            if size(main, "vocabulary") in sibling.vocab_sizes and size(main, "width") >= sibling.least_width:
+                return sibling.for_chat if main.has_chat_template else sibling.for_text
+        return None
+
+    def _from_hub(self, repo: str, why: str, main: Description | None = None) -> Candidate:
+        if snapshot := next(filter(has_weights, cached_snapshots(repo, None)), None):
+            return Candidate(repo, why, lambda: _checked(_open(snapshot, repo), main))
+        return Candidate(repo, why, lambda: _checked(self._fetch_description(repo), main), False)
+
+    def _fetch_file(self, repo: str, revision: str, file: str, length: int | None) -> Found:
+        self._require_memory(length or 0)
+        self._downloader.announce(repo, revision, {file: length})
+        return _open(self._downloader.fetch_large(repo, revision, [file])[0], f"{repo}:{file}")
+
+    def _fetch_description(self, repo: str) -> Found:
+        """The config comes first, as the test of whether the repository is open to this user."""
+        hub = self._downloader
+        listed = hub.files(repo)
+        weights = {file: listed[file] for file in listed if re.fullmatch(r"model[^/]*\.safetensors", file)}
+        if not weights:
+            raise InputError("it has no safetensors")
+        folder = hub.fetch(repo, None, "config.json").parent
+        announce = cache(partial(hub.announce, repo, folder.name, weights))
+
+        def fetch(files: list[str]) -> None:
+            if missing := [file for file in files if file in listed and not (folder / file).exists()]:
+                announce()
+                hub.fetch_large(repo, folder.name, missing)
+
+        fetch(list(DESCRIPTION_FILES))
+        return _open(folder, repo)._replace(fetch=lambda: fetch(weight_files(folder)))
+
+
+def preview(main: Description, stored: Callable[[], list[Neighbour]]) -> Candidate | None:
+    """The candidate that `auto` would take, as far as can be told without the hub or the weights."""
+    for candidate in Search(main, Downloader(print, allowed=False), stored=stored):
+        with suppress(Exception):
+            if candidate.is_local:
+                candidate.open()
+            return candidate
+    return None
+
+
+def _local(other: Neighbour, why: str) -> Candidate:
+    name, described = other.model.name, other.description
+    assert described
+    return Candidate(name, why, lambda: Found(draft_of(described, name)))
+
+
+def _is_general(model: Description | None) -> bool:
+    """In any format, and under any name."""
+    return bool(model and model.config.items() >= _GENERAL_SHAPE.items() and model.has_chat_template)
+
+
+def _open(place: Path, name: str) -> Found:
+    return Found(draft_of(Description(place), name))
+
+
+def _checked(found: Found, main: Description | None) -> Found:
+    """A sibling must have the target's tokenizer."""
+    if main:
+        Checkpoint(main).sibling(found.draft.description)
+    return found

@@ -1,0 +1,66 @@
+"""The other models on this machine, and how their sizes compare with a target's."""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from foredraft.checkpoints.checkpoint import Description, head_kind
+from foredraft.checkpoints.inventory import LocalModel, local_models
+from foredraft.errors import InputError
+from foredraft.models.registry import read_config
+
+# The names that configs have for each size.
+_KEYS = {
+    "vocabulary": ("vocab_size",),
+    "width": ("hidden_size", "n_embd", "d_model"),
+    "layers": ("num_hidden_layers", "n_layer", "num_layers"),
+}
+
+
+@dataclass
+class Neighbour:
+    """It is opened only if it may be of use."""
+
+    model: LocalModel
+
+    @cached_property
+    def description(self) -> Description | None:
+        """None if it is no language model that can be read."""
+        with suppress(Exception):  # any program may have left anything there
+            described = Description(self.model.place)
+            if not head_kind(described.config) and not _embeds(described):
+                return described
+        return None
+
+
+def stored_neighbours() -> list[Neighbour]:
+    """Those in the hub's cache and in Ollama's store."""
+    with suppress(OSError, InputError):
+        return [Neighbour(model) for model in local_models()]
+    return []
+
+
+def weights_read(model: Description) -> float:
+    """For one token, so a mixture counts only its active experts. Without a family, it is an estimate."""
+    with suppress(InputError), warnings.catch_warnings(action="ignore"):
+        return read_config(model.config, model.name).shapes.weights_read(1)
+    width, layers = size(model, "width"), size(model, "layers")
+    return 12.0 * width**2 * layers + size(model, "vocabulary") * width
+
+
+def size(model: Description, dimension: str) -> int:
+    """Of its text model. 0 if the config does not say."""
+    config: Mapping[str, Any] = model.config
+    if isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
+    return next((config[key] for key in _KEYS[dimension] if type(config.get(key)) is int), 0)
+
+
+def _embeds(model: Description) -> bool:
+    """An embedding model may have a language model's layers and tokenizer."""
+    if gguf := model.source.gguf:
+        return any(key.endswith(".pooling_type") and value for key, value in gguf.header.metadata.items())
+    return (model.source.folder / "modules.json").exists()

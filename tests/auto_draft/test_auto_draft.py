@@ -1,0 +1,286 @@
+"""`--draft auto`: what it takes, what it downloads, and that nothing about it can fail a command."""
+
+import json
+import shutil
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file, save_file
+from support import PLAIN, edit_config, make_checkpoint
+from support.commands import run_here
+from support.ggufs import write_gguf
+from support.head_cases import Case
+from support.heads import random_tensors, save_head
+from support.mock_hub import mock_hub
+from support.ollama_store import put_in_ollama
+from support.vocabularies import sentencepiece_tokenizer
+
+from foredraft import Engine, Sampling, Speculation
+from foredraft.auto_draft import candidates
+from foredraft.auto_draft.candidates import GENERAL_DRAFTER, LEAST_FOR_SIBLING, Search
+from foredraft.checkpoints import download
+from foredraft.checkpoints.checkpoint import Description
+from foredraft.checkpoints.download import ANSWER_SECONDS, Downloader
+from foredraft.checkpoints.gguf_files import heads_for
+from foredraft.loading import LoadOptions, assemble
+from foredraft.models import llama, registry
+from foredraft.models.family import KnownHead, KnownSibling
+
+GREEDY = Sampling(0, max_tokens=12, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """A target, a sibling a seventh of its size, one of a third, and a small model with another tokenizer."""
+    root = tmp_path_factory.mktemp("models")
+    for name, layers in {"target": 20, "small": 2, "large": 6, "foreign": 2}.items():
+        write_gguf(
+            root / f"{name}.gguf", make_checkpoint(root / name, num_hidden_layers=layers), root / name, "F16"
+        )
+    sentencepiece_tokenizer().save(str(root / "foreign/tokenizer.json"))
+    return root
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    """A machine with no models, on which tiny ones count as large."""
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    monkeypatch.setattr(download, "ANSWER_SECONDS", 60)  # so that a busy machine fails no test
+    monkeypatch.setattr(candidates, "LEAST_FOR_SIBLING", 0)
+    monkeypatch.setattr(candidates, "LEAST_FOR_GENERAL", 0)
+    monkeypatch.setattr(candidates, "_MOST_FILE_BYTES", 1.0)  # for F16
+    with mock_hub(tmp_path, monkeypatch) as hub:
+        yield hub
+
+
+@pytest.fixture
+def target(models, tmp_path):
+    (tmp_path / "mine").mkdir()
+    return shutil.copy(models / "target.gguf", tmp_path / "mine/Big-7B-Q4_K_M.gguf")
+
+
+@pytest.fixture
+def listed(models, hub, monkeypatch):
+    """The family lists a head and a sibling. The hub has them, and the general drafter."""
+    lists = {
+        "heads": [KnownHead(72, 20, "maker/head", "Big")],
+        "siblings": [KnownSibling((259,), 72, "maker/small", "")],
+    }
+    monkeypatch.setitem(registry.FAMILIES, "llama", replace(llama.LLAMA, **lists))
+    shutil.copytree(models / "small", hub.root / "maker/small")
+    shutil.copytree(models / "foreign", hub.root / GENERAL_DRAFTER)
+    save_head(hub.root / "maker/head", random_tensors())
+
+
+def load(model, **options):
+    """The engine, and all that loading said but for "Loading ...". Its drafts must change no token."""
+    said = []
+    engine = Engine(assemble(model, "auto", LoadOptions(threads=1, progress=said.append, **options)))
+    replies = [engine.generate("ab ab", GREEDY, speculation) for speculation in (Speculation("fixed"), PLAIN)]
+    assert replies[0].token_ids == replies[1].token_ids
+    assert bool(engine.setup.draft) == (replies[0].stats.draft_passes > 0)
+    return engine, [line for line in said if not line.startswith("Loading")]
+
+
+def spoil(folder):
+    """With a NaN, which shows only when the weights are packed."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    next(tensor for name, tensor in tensors.items() if "down_proj" in name)[0, 0] = np.nan
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("place", ["beside", "ollama", "hub's cache"])
+def test_offline_a_sibling_drafts_unasked(models, target, tmp_path, monkeypatch, place):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    if place == "beside":
+        name = str(shutil.copy(models / "small.gguf", target.with_name("any name.gguf")))
+    elif place == "ollama":
+        put_in_ollama(tmp_path / "ollama", "clerk", model=(models / "small.gguf").read_bytes())
+        name = "clerk:latest"
+    else:
+        shutil.copytree(models / "small", tmp_path / "hub-cache/models--any--name/snapshots/0")
+        name = "any/name"
+    shutil.copy(models / "large.gguf", target.parent)
+    shutil.copytree(models / "foreign", target.parent / "foreign")
+    command = "generate", "ab", "--model", target, "--max-tokens", 9, "--json", "--policy", "fixed"
+    done, without = run_here(*command), run_here(*command, "--draft", "none")
+    lines = [line for line in done.stderr.splitlines() if "Drafting" in line]
+    assert len(lines) == 1 and f"Drafting with {name}: a small model with the same tokenizer" in lines[0]
+    drafted, plain = json.loads(done.stdout), json.loads(without.stdout)
+    assert drafted["token_ids"] == plain["token_ids"] and "Drafting" not in without.stderr
+    assert drafted["stats"]["draft_passes"] > 0 == plain["stats"]["draft_passes"]
+
+
+def test_the_list_of_models_names_the_same_drafters(models, tmp_path):
+    for name in ("target", "small"):
+        put_in_ollama(tmp_path / "ollama", name, model=(models / f"{name}.gguf").read_bytes())
+    rows = {row["name"]: row for row in json.loads(run_here("models", "--json").stdout)}
+    assert rows["target:latest"]["draft"] == load("target")[0].setup.draft == "small:latest"
+    assert f"{GENERAL_DRAFTER}: the general drafter" in (shown := run_here("models").stdout)
+    assert shown.count("to be downloaded") == 1
+    files = {"model": "target.gguf", "draft": "large.gguf"}
+    put_in_ollama(
+        tmp_path / "ollama", "pair", **{kind: (models / file).read_bytes() for kind, file in files.items()}
+    )
+    assert load("pair")[0].setup.draft == "pair:latest's DRAFT"
+
+
+def test_own_mtp_layers_come_first(tmp_path, listed, hub):
+    case = Case("qwen qwen3", tmp_path)
+    case.publish()
+    assert load(case.folder)[1] == ["Drafting with mtp: the model's own MTP layers"] and not hub.log
+
+
+def test_each_candidate_gives_way_to_the_next(models, target, hub, listed, tmp_path):
+    large = shutil.copy(models / "large.gguf", target.parent)
+    for name in ("maker/head", "maker/small", GENERAL_DRAFTER):
+        engine, said = load(target)
+        size = (hub.root / name / "model.safetensors").stat().st_size
+        assert engine.setup.draft == name and len(said) == 2
+        assert f"Downloading {name} ({size / 1e6:.0f} MB)" in said[0] and "--draft none" in said[0]
+        hub.log.clear()
+        assert load(target)[0].setup.draft == name and not hub.log
+        shutil.rmtree(hub.root / name)
+        shutil.rmtree(tmp_path / f"hub-cache/models--{name.replace('/', '--')}")
+    assert load(target)[0].setup.draft == str(large)
+    (target.parent / "large.gguf").unlink()
+    engine, (line,) = load(target)
+    assert engine.setup.draft is None and "n-grams alone" in line and line.count("no such") == 3
+
+
+def test_a_download_is_announced_first_and_never_made_in_vain(target, hub, listed):
+    edit_config(hub.root / "maker/head", target_hidden_size=64)
+    hub.gated.append("maker/small")
+    announced = []
+    options = LoadOptions(threads=1, progress=lambda line: announced.append((line, hub.fetched())))
+    assert assemble(target, "auto", options).setup.draft == GENERAL_DRAFTER
+    ((_, before),) = [entry for entry in announced if entry[0].startswith("Downloading")]
+    assert before == ["maker/head/config.json", f"{GENERAL_DRAFTER}/config.json"]
+    assert [file for file in hub.fetched() if "safetensors" in file] == [
+        f"{GENERAL_DRAFTER}/model.safetensors"
+    ]
+    assert "maker/small (it is gated" in announced[-1][0]
+
+
+def test_nothing_is_downloaded_on_demand_or_for_no_drafts(target, hub, listed):
+    run_here("generate", "a", "--model", target, "--max-tokens", 1, "--policy", "off")
+    assert load(target, downloads=False)[0].setup.draft is None and not hub.log
+
+
+@pytest.mark.parametrize("stage", ["/api/", "config.json", "model.safetensors", "refused"])
+def test_a_silent_hub_is_waited_for_once(models, target, hub, listed, monkeypatch, stage):
+    assert ANSWER_SECONDS < 2
+    for limit in ("ANSWER_SECONDS", "STALL_SECONDS"):
+        monkeypatch.setattr(download, limit, 0.5)
+    hub.stalls.append(stage)
+    if stage == "refused":
+        hub.shutdown()
+        hub.server_close()
+    large = shutil.copy(models / "large.gguf", target.parent)
+    asked, ask = [], Downloader._ask
+
+    def timed(*arguments, **options):
+        start = time.monotonic()
+        try:
+            return ask(*arguments, **options)
+        finally:
+            asked.append(time.monotonic() - start)
+
+    monkeypatch.setattr(Downloader, "_ask", timed)
+    engine, said = load(target)
+    assert engine.setup.draft == str(large) and said[-1].count("out of reach") == 3
+    assert sum(seconds >= 0.5 for seconds in asked) <= 1
+
+
+def test_damaged_candidates_are_passed_over_but_a_named_one_fails(models, target, hub, listed):
+    (bad := target.with_name("dflash-Big-7B-Q8_0.gguf")).write_bytes(b"GGUF" + bytes(99))
+    spoil(hub.root / "maker/head")
+    spoil(shutil.copytree(models / "small", target.parent / "nan"))
+    (shutil.copytree(models / "small", target.parent / "cut") / "model.safetensors").write_bytes(b"")
+    (shutil.copytree(models / "small", target.parent / "embeds") / "modules.json").touch()
+    (shutil.copytree(models / "small", target.parent / "junk") / "config.json").write_text("[]")
+    engine, said = load(target)
+    assert engine.setup.draft == "maker/small"
+    assert all(name in said[-1] for name in (bad.name, "maker/head", "nan", "cut"))
+    for name in (bad, target.parent / "nan"):
+        assert "damaged" in run_here("generate", "a", "--model", target, "--draft", name, status=2).stderr
+
+
+def test_a_drafter_takes_no_memory_that_the_target_needs(models, target, hub, listed):
+    footprints, seen = [], set()
+    edit_config(
+        big := shutil.copytree(models / "target", target.parent / "big"), max_position_embeddings=10**5
+    )
+    for megabytes in (1.5, 3, 6, 40):
+        memory = int(megabytes * 1e6)
+        alone = assemble(big, None, LoadOptions(threads=1, memory=memory)).target.context_length
+
+        def reserve(footprint, memory=memory):
+            footprints.append(footprint)
+            return footprint.cache_tokens(None, memory)
+
+        engine, said = load(big, memory=memory, reserve=reserve)
+        assert engine.target.context_length == alone and footprints[-1].total_bytes(alone) < memory
+        seen.add(engine.setup.draft)
+        if not engine.setup.draft:
+            assert "it needs" in said[-1] and not any("safetensors" in file for file in hub.fetched())
+    assert None in seen and len(seen) > 1
+
+
+def test_heads_are_found_beside_a_file_and_in_its_repository(models, hub):
+    names = ["mtp-Big-Q4_0.gguf", "mtp-Big-Q8_0.gguf", "dspark-Big-BF16.gguf", "mmproj-Big-Q8_0.gguf"]
+    (repo := hub.root / "maker/Big-GGUF").mkdir(parents=True)
+    shutil.copy(models / "target.gguf", repo / "Big-Q4_K_M.gguf")
+    for name in names:
+        (repo / name).write_bytes(b"GGUF" + name.encode())
+    engine, said = load("maker/Big-GGUF")
+    assert [file.rpartition("/")[2] for file in hub.fetched()] == ["Big-Q4_K_M.gguf", names[1], names[2]]
+    assert said[0].startswith("Downloading maker/Big-GGUF's mtp-Big-Q8_0.gguf")
+    found = [
+        candidate
+        for candidate in Search(engine.checkpoint.description, Downloader(print))
+        if candidate.is_local
+    ]
+    assert [candidate.name.rpartition("-Big-")[2] for candidate in found] == ["Q8_0.gguf", "BF16.gguf"]
+
+
+def test_among_several_models_a_head_must_bear_the_name():
+    heads = ["mtp-Qwen3.6-27B-Q4_0.gguf", "mtp-Qwen3.6-27B-Q8_0.gguf", "dflash-Qwen3.6-27B-Q8_0.gguf"]
+    mine, other = "Qwen_Qwen3.6-27B-UD-Q4_K_XL-00001-of-00002.gguf", "Qwen3.5-27B-Q4_K_M.gguf"
+    assert heads_for(mine, [mine, other, *heads]) == {"mtp": heads[1::-1], "dflash": heads[2:]}
+    assert heads_for(other, [mine, other, *heads]) == {}
+    assert list(heads_for("model.gguf", ["model.gguf", *heads])) == ["mtp", "dflash"]
+
+
+# From each model's published config.json: type, width, layers and vocabulary. Then its first candidate.
+PUBLISHED = [
+    ("qwen3", 4096, 36, 151936, "deepseek-ai/dspark_qwen3_8b_block7"),
+    ("qwen3", 2560, 36, 151936, "deepseek-ai/dspark_qwen3_4b_block7"),
+    ("qwen3_5_text", 2560, 32, 248320, "z-lab/Qwen3.5-4B-DFlash"),
+    ("qwen3_5_text", 5120, 64, 248320, "z-lab/Qwen3.5-27B-DFlash"),
+    ("qwen3_5_moe_text", 2048, 40, 248320, "z-lab/Qwen3.5-35B-A3B-DFlash"),
+    ("gemma4_text", 1536, 35, 262144, "google/gemma-4-E2B-it-assistant"),
+    ("gemma4_text", 2560, 42, 262144, "google/gemma-4-E4B-it-assistant"),
+    ("gemma4_text", 2816, 30, 262144, "google/gemma-4-26B-A4B-it-assistant"),
+    ("gpt_oss", 2880, 24, 201088, "z-lab/gpt-oss-20b-DFlash"),
+    ("llama", 4096, 32, 128256, "RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3"),
+    ("llama", 4096, 32, 32000, GENERAL_DRAFTER),  # Llama 2 has Llama 3's shape
+    ("qwen2", 3584, 28, 152064, "Qwen/Qwen2.5-0.5B-Instruct"),
+    ("gpt2", 1280, 36, 50257, "distilbert/distilgpt2"),
+]
+
+
+@pytest.mark.parametrize(("kind", "width", "layers", "vocabulary", "first"), PUBLISHED)
+def test_published_shapes_find_their_drafters(tiny_copy, kind, width, layers, vocabulary, first):
+    edit_config(
+        tiny_copy, model_type=kind, hidden_size=width, num_hidden_layers=layers, vocab_size=vocabulary
+    )
+    assert next(iter(Search(Description(tiny_copy), Downloader(print)))).name == first
+
+
+def test_a_small_model_looks_for_no_draft_model(models, target, monkeypatch):
+    monkeypatch.setattr(candidates, "LEAST_FOR_SIBLING", LEAST_FOR_SIBLING)
+    shutil.copy(models / "small.gguf", target.parent)
+    assert load(target)[1] == [f"Drafting with n-grams alone: {candidates.TOO_SMALL}"]

@@ -1,0 +1,81 @@
+"""A model hub on loopback, which the real client talks to."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c" * 40
+
+
+class MockHub(ThreadingHTTPServer):
+    """Serves `root/OWNER/NAME`. A request whose path holds a string in `stalls` is never answered."""
+
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
+        self.log, self.stalls, self.gated, self.closing = [], [], [], threading.Event()
+
+    def fetched(self):
+        return [path.replace(f"/resolve/{COMMIT}", "").replace("/resolve/main", "")[1:] for path in self.log]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        if any(part in path for part in hub.stalls):
+            hub.closing.wait()
+            return
+        parts = path.removeprefix("/api/models").split("/")[1:]
+        repo = "/".join(parts[:2])
+        folder = hub.root / repo
+        if not folder.is_dir():
+            return self._send(404, {"X-Error-Code": "RepoNotFound"})
+        sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+        if path.startswith("/api/") and parts[2:3] == ["tree"]:
+            files = [{"type": "file", "path": name, "size": size, "oid": "0"} for name, size in sizes.items()]
+            return self._send(200, {}, json.dumps(files).encode())
+        if path.startswith("/api/"):
+            files = [{"rfilename": name, "size": size} for name, size in sizes.items()]
+            return self._send(200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": files}).encode())
+        if repo in hub.gated:
+            return self._send(401, {"X-Error-Code": "GatedRepo"})
+        if parts[-1] not in sizes:
+            return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        if self.command == "GET":
+            hub.log.append(path)
+        data = (folder / parts[-1]).read_bytes()
+        self._send(200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()}, data)
+
+    do_HEAD = do_GET
+
+    def _send(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def mock_hub(folder, monkeypatch):
+    """Points the client at an empty hub, with an empty cache and no time limit of its own."""
+    from huggingface_hub import constants, hf_api
+
+    with MockHub(folder / "hub") as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        settings |= {"HF_HUB_CACHE": str(folder / "hub-cache"), "HF_HUB_ETAG_TIMEOUT": 10**6}
+        for name, value in (settings | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        yield hub
+        hub.closing.set()
+        hub.shutdown()
