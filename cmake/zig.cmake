@@ -26,8 +26,7 @@ endif()
 set(CMAKE_CXX_COMPILER "${FOREDRAFT_ZIG}" c++ -target ${triple})
 set(CMAKE_CXX_FLAGS_INIT "-g0 -fno-sanitize=undefined")  # Zig's defaults are the opposite
 set(CMAKE_AR "${FOREDRAFT_ZIG}" CACHE FILEPATH "")
-set(CMAKE_CXX_ARCHIVE_CREATE "<CMAKE_AR> ar rcs <TARGET> <OBJECTS>")
-set(CMAKE_CXX_ARCHIVE_FINISH "")
+set(CMAKE_CXX_CREATE_STATIC_LIBRARY "<CMAKE_AR> ar rcs <TARGET> <OBJECTS>")
 set(CMAKE_INSTALL_NAME_TOOL unused)
 # Zig builds libc++ for its first link, which takes a minute. CMake's trial programs need not wait for it.
 set(CMAKE_CXX_COMPILER_ID_FLAGS_ALWAYS -c)
