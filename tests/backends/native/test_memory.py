@@ -2,7 +2,7 @@ import numpy as np
 import psutil
 import pytest
 
-from foredraft import InputError
+from foredraft import Engine, InputError, Sampling
 from foredraft.backends.native import _kernels
 from foredraft.backends.native.memory import Arena, commit, discard, reserve
 
@@ -40,6 +40,26 @@ def test_an_arena_hands_out_usable_zeros():
     arena = Arena()
     parts = [arena.take(size) for size in (1, 4097, 3 << 20)]
     assert not any(part.any() for part in parts) and arena.used == sum(part.size for part in parts)
+
+
+def test_the_kv_cache_is_committed_as_it_fills_and_a_refusal_leaves_the_engine_usable(tiny, monkeypatch):
+    def commit_within_limit(part):
+        if part.size > room[0]:
+            raise MemoryError
+        room[0] -= part.size
+        real(part)
+
+    room, real, sampling = [1 << 40], _kernels.commit, Sampling(0, max_tokens=4)
+    monkeypatch.setattr(_kernels, "commit", commit_within_limit)
+    engine = Engine.load(tiny, cache_tokens=1 << 20)
+    assert (1 << 40) - room[0] < 32 << 20  # of about 370 MB
+    room[0] = 0
+    with pytest.raises(InputError, match="out of memory"):
+        engine.generate("a" * 400, sampling)
+    room[0] = 1 << 20
+    reply = engine.generate("a" * 400, sampling)
+    monkeypatch.undo()
+    assert reply.token_ids == Engine.load(tiny).generate("a" * 400, sampling).token_ids
 
 
 def test_too_much_is_refused_plainly():

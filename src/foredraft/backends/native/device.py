@@ -1,6 +1,7 @@
 """The CPU as a `Device`. Its arrays are NumPy's."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +27,9 @@ class NativeDevice:
         return KVCache(config, pages, captures)
 
     def compile(
-        self, function: Callable[..., Sequence[Traced]], *inputs: Input, cache: object = None
+        self, function: Callable[..., Sequence[Traced]], *inputs: Input, cache: Any = None
     ) -> "_Program":
-        return _Program(Recording(self.processor, MAX_PASS_ROWS), function, inputs)
+        return _Program(Recording(self.processor, MAX_PASS_ROWS), function, inputs, cache)
 
     def gather(self, array: Floats, rows: Sequence[int] | None = None) -> Floats:
         return array.copy() if rows is None else array[list(rows)]
@@ -56,9 +57,13 @@ class _Program:
     """The function runs once, and each call replays the kernel calls that it made."""
 
     def __init__(
-        self, recording: Recording, function: Callable[..., Sequence[Traced]], inputs: Sequence[Input]
+        self,
+        recording: Recording,
+        function: Callable[..., Sequence[Traced]],
+        inputs: Sequence[Input],
+        cache: KVCache | None,
     ) -> None:
-        self._recording = recording
+        self._recording, self._cache = recording, cache
         self._tables = [None if isinstance(x, int) else x.table() for x in inputs]
         self._inputs = [recording.new_value(x if isinstance(x, int) else x.shape[1]) for x in inputs]
         self._outputs = function(*self._inputs)
@@ -70,6 +75,8 @@ class _Program:
             if batch:
                 for rows, embeddings in batch.embedded:
                     self._inputs[0].buffer[rows] = embeddings
+                assert self._cache
+                self._cache.commit_through(max(max(pages, default=0) for pages in batch.page_tables))
                 self._recording.run(batch)
             else:
                 self._recording.program.run_rows(count)

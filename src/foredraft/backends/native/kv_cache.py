@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from foredraft.backends.batch import Batch
 from foredraft.backends.native import _kernels
-from foredraft.backends.native.memory import discard, reserve
+from foredraft.backends.native.memory import commit, discard, reserve
 from foredraft.backends.native.ops import Floats, Traced
 from foredraft.cache.paged import PAGE_SLOTS
 from foredraft.checkpoints.weights import Tensor
@@ -38,10 +38,11 @@ class KVCache:
         """With a `lender`, a layer's `source` is one of the lender's layers."""
         assert PAGE_SLOTS == _kernels.PAGE_SLOTS
         self.pages, self._specs = pages, config.attention
-        states = reserve(2 * pages * PAGE_SLOTS * captures * config.hidden_size).reshape(pages, -1)
+        self._committed_pages = 0
+        states = reserve(2 * pages * PAGE_SLOTS * captures * config.hidden_size, committed=False)
         # Not f16, which the attention sink's states overflow in some models.
         self._states = states.view(bfloat16).reshape(pages * PAGE_SLOTS, captures, config.hidden_size)
-        self._by_page = [states]  # all the memory, as [page, byte]
+        self._by_page = [states.reshape(pages, -1)]  # all the memory, as [page, byte]
         self._windowed: list[NDArray[np.uint8]] = []  # the part of it that only windowed layers read
         self._memories: list[_kernels.CacheMemory] = []
         self._homes: dict[int, tuple[_kernels.CacheMemory, int]] = {}  # a layer's memory, and its index there
@@ -62,7 +63,7 @@ class KVCache:
         self, layers: Sequence[int], kv_heads: int, head_dim: int, windowed: bool, form: _kernels.CacheFormat
     ) -> None:
         size = self.pages * len(layers) * kv_heads * _kernels.CacheMemory.head_bytes(head_dim, form)
-        array = reserve(size, huge_pages=not windowed).reshape(self.pages, -1)
+        array = reserve(size, huge_pages=not windowed, committed=False).reshape(self.pages, -1)
         memory = _kernels.CacheMemory(array.reshape(self.pages, len(layers), kv_heads, -1), head_dim, form)
         self._by_page.append(array)
         self._windowed += [array] * windowed
@@ -101,11 +102,20 @@ class KVCache:
             )
         return self._attentions[alike], index, spec.window, spec.causal
 
+    def commit_through(self, page: int) -> None:
+        """Comes before a page's first use. The lowest go first, so memory is committed as it fills."""
+        if page >= self._committed_pages:
+            for array in self._by_page:
+                commit(array[self._committed_pages : page + 1].ravel())
+            self._committed_pages = page + 1
+
     def copy_page(self, source: int, destination: int) -> None:
+        self.commit_through(destination)
         for array in self._by_page:
             array[destination] = array[source]
 
     def page_bytes(self, page: int) -> list[NDArray[np.uint8]]:
+        self.commit_through(page)
         return [array[page] for array in self._by_page]
 
     def drop_windowed(self, page: int) -> None:
