@@ -117,10 +117,14 @@ def measure_images(options: Options) -> Result:
             parts.append({"type": "image_url", "image_url": {"url": url}})
         return _asking(messages=[{"role": "user", "content": parts}])
 
-    return _beside(options, SEEING, {"7 images, and the tower's loading": [seeing(7)]})
+    # The tower takes minutes over them on two cores, so the client leaves early.
+    kinds = {"7 images, for which PyTorch is imported": [seeing(7)], "7 images": [seeing(7)]}
+    return _beside(options, SEEING, kinds, patience=12)
 
 
-def _beside(options: Options, model: str, kinds: Mapping[str, Sequence[Post]]) -> Result:
+def _beside(
+    options: Options, model: str, kinds: Mapping[str, Sequence[Post]], patience: float = 600
+) -> Result:
     results, done = {}, threading.Event()
     arrivals, checks, greetings = list[float](), list[tuple[float, float]](), list[tuple[float, float]]()
     bodies = {
@@ -165,7 +169,7 @@ def _beside(options: Options, model: str, kinds: Mapping[str, Sequence[Post]]) -
             time.sleep(0.1)
         for name, posts in bodies.items():
             start = time.perf_counter()
-            answers = list(clients.map(lambda post: _post(server.url + post[0], post[1]), posts))
+            answers = list(clients.map(lambda post: _post(server.url + post[0], post[1], patience), posts))
             end = time.perf_counter()
             while min(arrivals[-1], checks[-1][0], greetings[-1][0]) < end:
                 time.sleep(0.02)
@@ -187,9 +191,12 @@ def _beside(options: Options, model: str, kinds: Mapping[str, Sequence[Post]]) -
     return results
 
 
-def _post(url: str, body: bytes) -> tuple[int, int]:
+def _post(url: str, body: bytes, patience: float = 600) -> tuple[int, int]:
+    """The status, or 0 if the client left, and the response's size."""
     try:
-        response = urllib.request.urlopen(url, body)
+        response = urllib.request.urlopen(url, body, patience)
+    except TimeoutError:
+        return 0, 0
     except urllib.error.HTTPError as error:
         response = error
     with response:

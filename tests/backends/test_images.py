@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import socket
+import threading
 
 import numpy as np
 import openai
@@ -271,3 +272,27 @@ def test_small_images_that_would_be_enlarged_beyond_the_limit_are_refused(tmp_pa
     assert engine.encode(asking(*[dot] * 6))
     with pytest.raises(InputError, match="send at most 6 like these"):
         engine.encode(asking(*[dot] * 500))
+
+
+def test_the_tower_stops_when_its_request_is_cancelled(tmp_path):
+    make(tmp_path, llava)
+    engine, ran, began, go_on = Engine.load(tmp_path, threads=1), [], threading.Event(), threading.Event()
+    (request,) = engine.requests(asking(picture(0)), [SAMPLING], PLAIN, None)
+
+    def hold(module, *_):
+        ran.append(module)
+        began.set()
+        go_on.wait(60)
+
+    for module in engine._image_reader._tower._model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(hold)
+    engine.core.add(request)
+    engine.core.step()
+    assert began.wait(60)
+    engine.shared.cancel([request])
+    go_on.set()
+    for thread in threading.enumerate():
+        if thread.name.startswith("foredraft-images"):
+            thread.join()
+    assert len(ran) == 1 and engine.generate(asking(picture(0)), SAMPLING).token_ids

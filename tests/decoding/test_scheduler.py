@@ -157,7 +157,7 @@ def test_slow_grammars_take_turns_and_leave_others_every_round(roomy):
     roomy.step()
     for _ in range(8):
         for request in slow:
-            request.grammar.seconds = 0.15
+            request.grammar.seconds = 0.06
         roomy.step()
     assert [len(request.output) for request in (*slow, plain)] == [3] * 8 + [9]
 

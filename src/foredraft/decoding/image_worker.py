@@ -1,5 +1,6 @@
 """Runs the vision tower beside the decode loop, for one prompt at a time."""
 
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -27,6 +28,12 @@ class ImageWorker:
             return False
         request.error = job.exception()
         return request.error is None
+
+    def abandon(self, request: Request, others: Iterable[Request]) -> None:
+        """Stops the tower's work for a request that has ended, unless another has the same images."""
+        images = request.images
+        if images and images.embedded and not any(one.images is images and not one.over for one in others):
+            images.embedded.abandoned.set()
 
     def pause(self) -> None:
         """For a loop that has nothing else to do."""

@@ -1,7 +1,8 @@
 """What the decode loop needs of models, grammars and tokenizers."""
 
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
@@ -30,6 +31,7 @@ class EmbeddedImages:
     embeddings: Callable[[], NDArray[np.float32]]  # the first call runs the tower
     stand_in: int  # the token that any other table gives those rows
     positions: NDArray[np.int32] | None  # for M-RoPE: [token up to the last image's end, RoPE pair]
+    abandoned: threading.Event = field(default_factory=threading.Event)  # once set, the tower gives up
 
     def rope_positions(self, position: int) -> tuple[int, ...]:
         if self.positions is None:

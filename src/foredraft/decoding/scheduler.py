@@ -96,6 +96,7 @@ class Scheduler:
             if request.over:
                 self.waiting.remove(request)
                 self._stuck.discard(request.group)
+                self.images.abandon(request, (*self.running, *tuple(self.waiting)))
 
     def evict(self, request: Request) -> None:
         self.waiting.appendleft(request)
@@ -135,7 +136,7 @@ class Scheduler:
         A request is admitted only when its turn comes, so that it finds all that others have prefilled.
         """
         waiting = (one for one in tuple(self.waiting) if one.group not in self._stuck and not _unread(one))
-        queue, rows = sorted((*prefilling, *waiting), key=_by_arrival), dict[Request, int]()
+        queue, rows = sorted({*prefilling, *waiting}, key=_by_arrival), dict[Request, int]()
         if oldest := next(filter(self._admit, queue), None):
             rows[oldest] = min(self._to_prefill(oldest), int(budget * _OLDEST_SHARE))
             budget -= rows[oldest]

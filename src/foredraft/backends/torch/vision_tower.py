@@ -1,7 +1,10 @@
 """A vision-language model's tower, through transformers, for a text model that runs on another back end."""
 
 import inspect
+import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
@@ -29,20 +32,28 @@ class VisionTower:
         tokens, described = self._processor.read(text, images)
         ids, inputs = np.array(tokens[: described.length]), described.inputs
         places = np.flatnonzero(ids == self._pretrained.config.image_token_id)
+        abandoned = threading.Event()
         embedded = EmbeddedImages(
             places=places,
             # Not yet: the prefix cache may make the tower's work needless, as in a chat's next turn.
-            embeddings=cache(lambda: self._embed(inputs, len(places))),
+            embeddings=cache(lambda: self._embed(inputs, len(places), abandoned)),
             stand_in=self._pretrained.text.pad_token_id or 0,
             positions=self._positions(ids, inputs),
+            abandoned=abandoned,
         )
         return tokens, replace(described, embedded=embedded)
 
     @torch.inference_mode()
-    def _embed(self, inputs: Mapping[str, Any], rows: int) -> NDArray[np.float32]:
+    def _embed(self, inputs: Mapping[str, Any], rows: int, abandoned: threading.Event) -> NDArray[np.float32]:
+        def check(*_: object) -> None:
+            if abandoned.is_set():
+                raise CancelledError
+
         model = self._model
         torch.set_num_threads(self._threads)
-        with failing_as("the model's vision tower failed on these images"):
+        with failing_as("the model's vision tower failed on these images"), ExitStack() as hooks:
+            for module in model.modules():  # many images take minutes, so it can stop between any two layers
+                hooks.enter_context(module.register_forward_pre_hook(check))
             output = _call(model.get_image_features, inputs, return_dict=True).pooler_output
             features = torch.cat([part.reshape(-1, part.shape[-1]) for part in output])
         if len(features) != rows:
