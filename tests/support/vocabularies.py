@@ -1,11 +1,7 @@
 """Tokenizers made for tests."""
 
-import pytest
 import tokenizers
 from tokenizers import decoders, normalizers
-
-from foredraft.text.tokenizer import Tokenizer
-from support import byte_tokenizer
 
 
 def sentencepiece_tokenizer():
@@ -21,11 +17,3 @@ def sentencepiece_tokenizer():
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.add_special_tokens(["<s>"])
     return tokenizer
-
-
-@pytest.fixture(scope="module", params=[byte_tokenizer, sentencepiece_tokenizer])
-def tokenizer(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    request.param().save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"bos_token": {"content": "<s>"}}')
-    return Tokenizer(folder)

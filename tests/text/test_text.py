@@ -3,11 +3,22 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import byte_tokenizer
+from support.vocabularies import sentencepiece_tokenizer
 
 from foredraft.decoding.stops import StopStrings
 from foredraft.text.detokenizer import IncrementalDetokenizer
+from foredraft.text.tokenizer import Tokenizer
 
 texts = st.text("ab \né語🙂", max_size=12)
+
+
+@pytest.fixture(scope="module", params=[byte_tokenizer, sentencepiece_tokenizer])
+def tokenizer(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    request.param().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"bos_token": {"content": "<s>"}}')
+    return Tokenizer(folder)
 
 
 @given(before=texts, text=texts)
