@@ -8,6 +8,7 @@ import threading
 import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
@@ -20,6 +21,13 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
 CODE = "def f(a):\n    return a * 2  # <b>\n\nf(**b)"
 ENDLESS = "(line\n\n){300}"
+STORED_CHATS = """() => new Promise(done => {
+  indexedDB.open("foredraft").onsuccess = ({ target: { result: database } }) => {
+    const all = database.transaction("chats").objectStore("chats").getAll();
+    all.onsuccess = () => done(all.result);
+    database.close();
+  };
+})"""
 CONTRAST = """element => {
   const pen = document.createElement("canvas").getContext("2d");
   const paint = (colour) => {
@@ -111,6 +119,7 @@ def tab(site):
     page.evaluate(
         "key => { localStorage.clear(); sessionStorage.clear(); sessionStorage['foredraft key'] = key }", KEY
     )
+    page.evaluate("new Promise(done => indexedDB.deleteDatabase('foredraft').onsuccess = done)")
     page.goto(url)
     expect(page.locator("#model")).to_contain_text("drafted by")
     pace.__init__()
@@ -164,25 +173,101 @@ def test_a_draft_models_tokens_are_coloured_and_counted(tab):
 
 
 def test_a_growing_reply_is_drawn_as_a_whole_one(tab):
-    """Seeded scraps of Markdown, a character at a time. Some are long runs of unmatched marks."""
+    """Seeded scraps of Markdown, one at a time."""
     differing = tab.page.evaluate(r"""async () => {
       const { render } = await import("./markdown.js");
-      const write = (parent, { text }) => text && parent.append(text);
-      const scraps = ["\n", "\n", "\n\n", "```", "py", "- ", "1. ", "  ", "> ", "# ", "*", "**", "`", "|"];
-      scraps.push("|-|", "a");
+      const headers = { "Content-Type": "application/json", "x-api-key": sessionStorage["foredraft key"] };
+      const parse = async (text) =>
+        (await fetch("page/markdown", { method: "POST", headers, body: JSON.stringify({ text }) })).json();
+      const draw = async (parent, text) => (await render(parent, text, parse, (at) => at % 3 && "ngram"))();
+      const scraps = ["\n", "\n", "\n\n", "\n\n", "```", "py", "- ", "1. ", "  ", "> ", "# ", "*", "`", "|"];
+      scraps.push("|-|", "a", "$$", "😀");
       let seed = 1;
       const scrap = () => scraps[(seed = (seed * 48271) % 2147483647) % scraps.length];
-      for (const mark of scraps) {
-        render(document.createElement("div"), `${mark}a`.repeat(500) + mark.repeat(500), write);
-      }
-      return Array.from({ length: 300 }, () => Array.from({ length: 14 }, scrap).join("")).filter((text) => {
+      const differing = [];
+      for (let count = 0; count < 15; count++) {
         const [grown, whole] = [document.createElement("div"), document.createElement("div")];
-        for (let end = 0; end <= text.length; end++) render(grown, text.slice(0, end), write);
-        render(whole, text, write);
-        return grown.innerHTML !== whole.innerHTML;
-      });
+        let text = "";
+        for (let piece = 0; piece < 20; piece++) await draw(grown, (text += scrap()));
+        await draw(whole, text);
+        if (grown.innerHTML !== whole.innerHTML) differing.push(text);
+      }
+      return differing;
     }""")
     assert differing == []
+
+
+def test_formulas_are_drawn_and_half_streamed_code_is_code(tab):
+    page = tab.page
+    matrix = "$$\n\\begin{pmatrix} a & b \\\\\n- c & d \\end{pmatrix}\n$$"
+    reply = f"So \\(x_1^2\\) costs $5 or $6.\n{matrix}\n\n```py\nx = a * b * c\n# more\n```"
+    tab.pace.hold_at = reply.index("# more") + 3  # a token is a byte
+    tab.send("hi", re.sub(r"[^\w\s]", r"\\\g<0>", reply))
+    expect(page.locator(".reply mtr")).to_have_text(["ab", "\u2212cd"])
+    expect(page.locator(".reply pre")).to_contain_text("x")
+    assert page.locator(".reply msubsup").count() == 1 and page.locator(".reply :is(em, ul)").count() == 0
+    tab.pace.released.set()
+    expect(page.locator(".reply pre")).to_have_text("x = a * b * c\n# more")
+    assert "costs $5 or $6." in page.locator(".reply").inner_text()
+
+
+def test_ten_photographs_fit_a_request_and_survive_a_reload(tab, tmp_path):
+    page, random = tab.page, np.random.default_rng(0)
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "m", "images": True}]}))
+    page.reload()
+    expect(tab.button("Add image")).to_be_visible()
+    files = [tmp_path / f"{number}.png" for number in range(10)]
+    for path in files:  # PNG, as from the clipboard, and too grainy to compress well
+        Image.fromarray(random.integers(0, 256, (700, 900, 3), np.uint8)).save(path, compress_level=0)
+    page.locator("#picker").set_input_files(files)
+    expect(page.locator("#images img")).to_have_count(10)
+    tab.extra = {"messages": user("This model has no eyes.")}
+    tab.ask("What are these?")
+    assert 5 << 20 < len(json.dumps(tab.sent[0])) < 8 << 20  # more than web storage holds
+    page.reload()
+    expect(page.locator("article img")).to_have_count(10)
+    expect(page.locator(".reply")).to_have_text("ok")
+    sent = [part["image_url"]["url"] for part in tab.sent[0]["messages"][0]["content"][:10]]
+    assert page.locator("article img").evaluate_all("all => all.map(image => image.src)") == sent
+
+    tab.button("New chat").click()
+    page.wait_for_function(f"async () => !JSON.stringify(await ({STORED_CHATS})()).includes('What')")
+    page.reload()
+    expect(page.locator("#model")).to_contain_text("drafted by")
+    assert page.locator("article").count() == 0 and "What" not in json.dumps(page.evaluate(STORED_CHATS))
+
+
+def test_a_chat_that_version_0_2_stored_opens(tab):
+    page, url = tab.page, tab.page.url
+    reply = {"content": "**Hi** you", "reasoning": "", "credits": [[7, 10, "ngram"]], "ending": "stop"}
+    reply |= {"tokens": 3, "drafted": 1, "accepted": 1, "seconds": 0.1}
+    options = {"temperature": 0, "max_tokens": 9, "seed": 1}
+    turn = {"question": "Hello", "images": [], "system": "", "options": options, "reply": reply}
+    fields = {"question": "typed", "system": "S", "prediction": "", "temperature": "0", "limit": "9"}
+    stored = json.dumps({"version": 1, "turns": [turn], "images": [], "fields": fields, "open": False})
+    page.goto(f"{url}health")
+    page.evaluate("text => { localStorage.foredraft = text }", stored)
+    for _ in range(2):  # the second time, it has moved to IndexedDB
+        page.goto(url)
+        expect(page.locator(".reply strong")).to_have_text("Hi")
+        expect(page.locator(".reply [data-by=ngram]")).to_have_text("you")
+        expect(tab.box).to_have_value("typed")
+        assert page.evaluate("localStorage.foredraft") is None
+
+
+def test_the_picker_chooses_among_several_models(tab):
+    page = tab.page
+    expect(page.get_by_label("Model", exact=True)).to_be_hidden()
+    cards = [{"id": "<b>a</b>"}, {"id": "b", "default": True}, {"id": "c"}]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": cards}))
+    page.reload()
+    expect(picker := page.get_by_label("Model", exact=True)).to_have_value("b")
+    picker.select_option("<b>a</b>")
+    page.reload()
+    expect(picker).to_have_value("<b>a</b>")
+    tab.extra = {"model": None}
+    tab.ask("hi")
+    assert tab.sent[0]["model"] == "<b>a</b>"
 
 
 def test_a_reload_keeps_the_chat_the_settings_and_what_is_typed(tab):
@@ -202,6 +287,7 @@ def test_a_reload_keeps_the_chat_the_settings_and_what_is_typed(tab):
     page.reload()
     expect(tab.box).to_have_value("half typed")
     expect(tab.box).to_be_focused()
+    expect(page.locator(".buttons")).to_be_visible()
     assert page.locator(".reply").inner_html() == drawn
     assert {label: page.get_by_label(label).input_value() for label in fields} == fields
     tab.ask("second")

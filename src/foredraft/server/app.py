@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import cache
-from importlib.resources import files
 
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
@@ -21,18 +20,9 @@ from foredraft.server.http.encoding import JsonResponse
 from foredraft.server.http.failures import ApiError, NotServedError
 from foredraft.server.http.guard import IGNORED_HEADER, Guard
 from foredraft.server.models.server import Server
+from foredraft.server.page import routes as page
 from foredraft.server.replies.query import Json
 
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/markdown.js": ("markdown.js", "text/javascript"),
-    "/page.css": ("page.css", "text/css"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-}
 _SCHEMAS = "#/components/schemas/"
 
 
@@ -46,7 +36,7 @@ def create_app(server: Server) -> FastAPI:
 
     # FastAPI's own documentation pages would load scripts from elsewhere.
     app = FastAPI(docs_url=None, redoc_url=None, lifespan=lifespan, default_response_class=JsonResponse)
-    app.add_middleware(Guard, settings, {*_PAGE, "/health", "/openapi.json"})
+    app.add_middleware(Guard, settings, {*page.FILES, "/health", "/openapi.json"})
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -56,8 +46,7 @@ def create_app(server: Server) -> FastAPI:
             expose_headers=[IGNORED_HEADER, "retry-after"],
         )
 
-    for path, (name, media_type) in _PAGE.items():
-        app.api_route(path, methods=["GET", "HEAD"], include_in_schema=False)(_asset(name, media_type))
+    page.add_routes(app)
     for path, body in BODIES.items():
         content = {"application/json": {"schema": {"$ref": _SCHEMAS + body.__name__}}}
         described = {"requestBody": {"required": True, "content": content}}
@@ -107,8 +96,3 @@ def _openapi(app: FastAPI) -> Json:
     schemas = models_json_schema(bodies, ref_template=_SCHEMAS + "{model}")[1]["$defs"]  # type: ignore[arg-type]
     document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
     return document
-
-
-def _asset(name: str, media_type: str) -> Callable[[], Response]:
-    content = (files("foredraft.server") / "page" / name).read_bytes()
-    return lambda: Response(content, media_type=media_type, headers=_PAGE_HEADERS)

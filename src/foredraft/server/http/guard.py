@@ -52,7 +52,8 @@ class Guard:
         try:
             await app(scope, receive, observed)
         finally:
-            request_log.write_line(scope)
+            if not request_log.routine:
+                request_log.write_line(scope)
 
     def _authenticate(self, headers: Headers) -> bytes:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")

@@ -20,6 +20,7 @@ class RequestLog:
     client: bytes = b""  # the digest of its API key
     status: int | None = None
     ignored: str = ""  # the names of the fields that had no effect, fit for a header
+    routine: bool = False  # whether it is of a kind that comes many times a second, and gets no line
     notes: dict[str, object] = field(default_factory=dict)
     started: float = field(default_factory=time.perf_counter)
 

@@ -1,199 +1,80 @@
-// Draws the Markdown that models write, as DOM nodes. Nothing is parsed as HTML, and no image is fetched.
-// A line is {text, at}: `at` is its offset in the reply, which lets `write` colour the characters.
+// Draws a reply's Markdown, which the server parses, and colours each character by who proposed it.
+import { add, addCopyButton } from "./elements.js";
 
-const MAX_DEPTH = 8; // of lists, quotes and emphasis; anything deeper stays text
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,})\s*(\S*)/;
-const HEADING = /^ {0,3}(#{1,6}) +/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const TABLE_RULE = /^(?=.*\|)[ |:]*-[ |:-]*$/;
-// The bounds keep a long line of unmatched marks linear.
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_|#])/,
-    /(?<!`)(?<ticks>`{1,3})(?<code>[^`].{0,999}?)\k<ticks>(?!`)/,
-    /(?<!\w)(?<mark>\*{1,3}|_{1,3}|~~)(?<inner>[^\s*_](?:.{0,499}?[^\s*_])??)\k<mark>(?![\w*])/,
-    /!?\[(?<label>[^[\]]{1,300})\]\((?<url>https?:\/\/[^\s()]{1,2000})\)/,
-  ].map((pattern) => pattern.source).join("|"),
-  "dg",
-);
-
-export function add(parent, tag, className = "", text = "") {
-  const element = Object.assign(document.createElement(tag), { textContent: text });
-  if (className) element.className = className;
-  return parent.appendChild(element);
-}
-
-export function addCopyButton(parent, label, text) {
-  const button = add(parent, "button", "", label);
-  button.onclick = async () => {
-    try {
-      await navigator.clipboard.writeText(text());
-    } catch {
-      // A page served over plain HTTP to another machine has no clipboard API.
-      const box = Object.assign(add(document.body, "textarea"), { value: text() });
-      box.select();
-      document.execCommand("copy");
-      box.remove();
-      button.focus();
-    }
-    button.textContent = "Copied";
-    setTimeout(() => (button.textContent = label), 1500);
+// Brings `parent` up to date with `text`, which may only have grown since the last call.
+// `parse` resolves to the blocks of a text, and `drafterAt` names who proposed the character at an offset.
+// It resolves to the function that changes the page, so that the caller can keep the view in place.
+export async function render(parent, text, parse, drafterAt) {
+  // New text can join the last block to the one before, as "2." does after a list, but changes no others.
+  const settled = Math.max(parent.children.length - 2, 0);
+  const from = settled ? parent.children[settled].offset : 0;
+  const rest = text.slice(from);
+  const lineStarts = [0, ...[...rest.matchAll(/\r\n?|\n/g)].map((end) => end.index + end[0].length)];
+  const { blocks } = await parse(rest).catch(() => ({ blocks: [{ line: 0 }] })); // then it is shown as written
+  return () => {
+    blocks.forEach(({ line, html }, index) => {
+      const [old, offset] = [parent.children[settled + index], from + lineStarts[line]];
+      if (html && old?.html === html) return; // so that a selection in it survives
+      const drawn = Object.assign(html ? fromHtml(html) : add(parent, "p", "", rest), { offset, html });
+      colour(drawn, text, offset, drafterAt);
+      const [oldHeader, header] = [old, drawn].map((block) => block?.querySelector(":scope > header"));
+      if (header && oldHeader?.firstChild.textContent === header.firstChild.textContent) {
+        // A code block keeps its button, which may be under the pointer.
+        Object.assign(old, { offset, html }).lastChild.replaceWith(drawn.lastChild);
+      } else if (old) old.replaceWith(drawn);
+      else parent.append(drawn);
+    });
+    while (parent.children.length > settled + blocks.length) parent.lastChild.remove();
   };
 }
 
-// Redraws only the blocks that have changed, so that a selection in the others survives a growing reply.
-export function render(parent, text, write) {
-  let at = 0;
-  const lines = text.split("\n").map((line) => ({ text: line, at: (at += line.length + 1) - line.length - 1 }));
-  const found = [...blocks(lines)];
-  found.forEach((block, index) => {
-    const [old, last] = [parent.children[index], block.lines.at(-1)];
-    const extent = `${block.lines[0].at}-${last.at + last.text.length}`;
-    if (old?.extent === extent) return;
-    const drawn = Object.assign(block.draw(parent, block.lines, write, 0), { extent });
-    // A code block keeps its button, which may be under the pointer.
-    if (old?.className === "code" && drawn.className === "code" && block.lines.length > 2 && old.named) {
-      old.querySelector("code").replaceWith(drawn.querySelector("code"));
-      old.extent = extent;
-      drawn.remove();
-    } else old?.replaceWith(drawn);
-  });
-  while (parent.children.length > found.length) parent.lastChild.remove();
-}
-
-const cut = ({ text, at }, start, end) => ({ text: text.slice(start, end), at: at + start });
-const indent = (line) => line.text.search(/[^ ]|$/);
-const isBlank = (line) => !line.text.trim();
-
-function* blocks(lines) {
-  for (let start = 0, end; start < lines.length; start = end) {
-    end = start + 1;
-    const { text } = lines[start];
-    const take = (belongs) => {
-      while (end < lines.length && belongs(lines[end], end)) end++;
-    };
-    const opensTable = (index) => lines[index].text.includes("|") && TABLE_RULE.test(lines[index + 1]?.text ?? "");
-    let draw, match;
-    if (isBlank(lines[start])) continue;
-    if ((match = FENCE.exec(text))) {
-      take((line) => !closes(match[2], line));
-      [draw, end] = [code, Math.min(end + 1, lines.length)];
-    } else if (HEADING.test(text)) draw = heading;
-    else if (RULE.test(text)) draw = (parent) => add(parent, "hr");
-    else if (QUOTE.test(text)) {
-      take((line) => QUOTE.test(line.text));
-      draw = quote;
-    } else if ((match = ITEM.exec(text))) {
-      const sameKind = (item) => item && !item[2] === !match[2];
-      take((line) => isBlank(line) || indent(line) > match[1].length + 1 || sameKind(ITEM.exec(line.text)));
-      draw = list;
-    } else if (opensTable(start)) {
-      take((line) => line.text.includes("|"));
-      draw = table;
-    } else {
-      const opens = (line) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((pattern) => pattern.test(line.text));
-      take((line, index) => !isBlank(line) && !opens(line) && !opensTable(index));
-      draw = paragraph;
-    }
-    yield { draw, lines: lines.slice(start, end) };
+// The server has escaped every character of the reply, so the only markup is its own.
+function fromHtml(html) {
+  const holder = Object.assign(document.createElement("div"), { innerHTML: html });
+  for (const code of holder.querySelectorAll("pre > code")) {
+    const [pre, block] = [code.parentElement, add(holder, "div", "code")];
+    const header = add(block, "header");
+    add(header, "span", "", code.className.replace("language-", ""));
+    addCopyButton(header, "Copy", () => block.querySelector("code").textContent);
+    code.textContent = code.textContent.replace(/\n$/, "");
+    pre.replaceWith(block);
+    block.append(pre);
   }
+  return holder.firstElementChild;
 }
 
-function closes(fence, line) {
-  const text = line.text.trim();
-  return text.startsWith(fence) && !text.replaceAll(fence[0], "");
-}
-
-function nested(parent, lines, write, depth) {
-  if (depth >= MAX_DEPTH) paragraph(parent, lines, write);
-  else for (const block of blocks(lines)) block.draw(parent, block.lines, write, depth + 1);
-  return parent;
-}
-
-function code(parent, [opening, ...lines], write) {
-  const [, margin, fence, language] = FENCE.exec(opening.text);
-  const block = Object.assign(add(parent, "div", "code"), { named: lines.length > 0 });
-  if (lines.length && closes(fence, lines.at(-1))) lines.pop();
-  const header = add(block, "header");
-  add(header, "span", "", language);
-  addCopyButton(header, "Copy", () => block.querySelector("code").textContent);
-  const body = add(add(block, "pre"), "code");
-  lines.forEach((line, index) => {
-    if (index) body.append("\n");
-    write(body, cut(line, Math.min(indent(line), margin.length)));
-  });
-  return block;
-}
-
-function heading(parent, [line], write) {
-  const [marker, hashes] = HEADING.exec(line.text);
-  return inline(add(parent, `h${Math.min(hashes.length + 1, 6)}`), cut(line, marker.length), write);
-}
-
-function quote(parent, lines, write, depth) {
-  const inside = lines.map((line) => cut(line, QUOTE.exec(line.text)[0].length));
-  return nested(add(parent, "blockquote"), inside, write, depth);
-}
-
-function list(parent, lines, write, depth) {
-  const [, margin, number] = ITEM.exec(lines[0].text);
-  const element = add(parent, number ? "ol" : "ul");
-  const items = [];
-  for (const line of lines) {
-    const item = indent(line) <= margin.length + 1 && ITEM.exec(line.text);
-    if (item) items.push({ number: item[2], width: item[0].length, lines: [] });
-    const last = items.at(-1);
-    last.lines.push(cut(line, item ? last.width : Math.min(indent(line), last.width)));
-  }
-  for (const item of items) {
-    const drawn = nested(add(element, "li"), item.lines, write, depth);
-    if (item.number > 1 || item.number === "0") drawn.value = item.number; // "1." throughout counts up
-  }
-  return element;
-}
-
-function table(parent, [header, , ...rows], write) {
-  const element = add(parent, "table");
-  for (const line of [header, ...rows]) {
-    const row = add(element, "tr");
-    const cells = [...line.text.matchAll(/(?:\\.?|[^|\\])+/g)];
-    for (const { 0: text, index } of cells) {
-      const outside = !text.trim() && (index === 0 || index + text.length === line.text.length);
-      if (!outside) inline(add(row, line === header ? "th" : "td"), cut(line, index, index + text.length), write);
+// The drawn text is the reply less its marks, so each of its lines is found after the one before.
+function colour(element, text, at, drafterAt) {
+  const find = (piece) => {
+    const found = text.indexOf(piece, at);
+    if (found >= 0) at = found + piece.length;
+    return found;
+  };
+  for (const node of [...element.childNodes]) {
+    if (node.localName === "header") find(node.firstChild.textContent);
+    else if (node.localName === "math") {
+      const by = drafterAt(find(element.title.split("\n").at(-1))); // a drawn formula takes one colour
+      if (by) element.dataset.by = by;
+    } else if (node.nodeType !== Node.TEXT_NODE) {
+      at = colour(node, text, at, drafterAt);
+      if (node.localName === "a" && text.startsWith("](", at)) find(")");
+    } else if (node.data.trim()) {
+      const pieces = node.data.split(/(\n)/).flatMap((line) => runs(line, find(line), drafterAt));
+      node.replaceWith(...pieces);
     }
   }
-  return element;
+  return at;
 }
 
-function paragraph(parent, lines, write) {
-  const element = add(parent, "p");
-  lines.forEach((line, index) => {
-    if (index) element.append("\n");
-    inline(element, line, write);
-  });
-  return element;
-}
-
-function inline(parent, line, write, depth = 0) {
-  let done = 0;
-  for (const { 0: whole, index, groups, indices } of depth < MAX_DEPTH ? line.text.matchAll(INLINE) : []) {
-    const part = (name) => cut(line, ...indices.groups[name]);
-    write(parent, cut(line, done, index));
-    done = index + whole.length;
-    if (groups.escaped) write(parent, part("escaped"));
-    else if (groups.code) write(add(parent, "code"), part("code"));
-    else if (groups.url) {
-      const link = { href: groups.url, title: groups.url, target: "_blank", rel: "noopener noreferrer" };
-      inline(Object.assign(add(parent, "a"), link), part("label"), write, depth + 1);
-    } else if (groups.mark === "__" && /^\w+$/.test(groups.inner)) {
-      write(parent, cut(line, index, done)); // more often __init__ than bold
-    } else {
-      const tags = groups.mark === "~~" ? ["del"] : [["em"], ["strong"], ["strong", "em"]][groups.mark.length - 1];
-      inline(tags.reduce((outer, tag) => add(outer, tag), parent), part("inner"), write, depth + 1);
-    }
+function runs(line, at, drafterAt) {
+  if (at < 0) return [line];
+  const pieces = [];
+  for (let start = 0, end = 1; start < line.length; start = end++) {
+    const by = drafterAt(at + start);
+    while (end < line.length && drafterAt(at + end) === by) end++;
+    const piece = line.slice(start, end);
+    pieces.push(by ? Object.assign(document.createElement("span"), { textContent: piece, title: by }) : piece);
+    if (by) pieces.at(-1).dataset.by = by;
   }
-  write(parent, cut(line, done));
-  return parent;
+  return pieces;
 }

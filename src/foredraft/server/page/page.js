@@ -1,54 +1,54 @@
-// Text reaches the page only as text nodes, so nothing that a model or a user writes is markup.
-import { add, addCopyButton, render } from "./markdown.js";
+// A user's text reaches the page only as text nodes, and a model's only as the server has escaped it.
+import { add, addCopyButton } from "./elements.js";
+import { render } from "./markdown.js";
+import { forgetChat, load, saveChat, saveFields, webStores } from "./storage.js";
 
 const $ = (id) => document.getElementById(id);
-const FORMAT_VERSION = 1; // of the stored chat
 const FIELDS = ["question", "system", "prediction", "temperature", "limit"];
 const MAX_IMAGE_SIDE = 1536;
+const MAX_IMAGE_CHARACTERS = 600_000; // of a data URL, so that a dozen fit in one request
+const REDRAW_MILLISECONDS = 60; // the server parses each drawing, on the cores that decode
 
 // A turn is {question, images, system, options, reply}. A reply is {content, reasoning, credits, ending} and its
 // figures, where each credit is [start, end, drafter] in the content.
 let turns = [];
 let images = []; // data URLs, for the next question
-let model = {};
+let models = []; // that the server lists
+let model = {}; // the one that is asked
 let running = null; // the AbortController of the reply under way
 
-// Storage. A tab reloads its own chat, and a new tab opens the latest.
+// Storage.
 
-function stores() {
+function notStored(error) {
+  $("problem").textContent = `The browser could not store this chat, so a reload will lose its end (${error.message}).`;
+}
+
+function saveForm() {
+  const fields = Object.fromEntries(FIELDS.map((id) => [id, $(id).value]));
   try {
-    return [sessionStorage, localStorage];
-  } catch {
-    return []; // the browser forbids them
+    saveFields({ ...fields, model: model.id }, !$("settings").hidden);
+  } catch (error) {
+    notStored(error);
   }
 }
 
 function save() {
-  const fields = Object.fromEntries(FIELDS.map((id) => [id, $(id).value]));
-  const text = JSON.stringify({ version: FORMAT_VERSION, turns, images, fields, open: !$("settings").hidden });
-  try {
-    for (const store of stores()) store.setItem("foredraft", text);
-  } catch {
-    $("problem").textContent = "This chat is too large for the browser to store, so a reload will lose its end.";
-  }
+  saveForm();
+  return saveChat(turns, images).catch(notStored);
 }
 
-function restore() {
-  $("key").value = stores()[0]?.getItem("foredraft key") ?? "";
+async function restore() {
+  $("key").value = webStores()[0]?.getItem("foredraft key") ?? "";
   try {
-    const saved = JSON.parse(stores().map((store) => store.getItem("foredraft")).find(Boolean) ?? "{}");
-    if (saved.version !== FORMAT_VERSION) return;
-    ({ turns, images } = saved);
-    for (const id of FIELDS) $(id).value = saved.fields[id];
-    showSettings(saved.open);
+    const saved = await load();
+    ({ turns = [], images = [] } = saved);
+    for (const id of saved.fields ? FIELDS : []) $(id).value = saved.fields[id];
+    model = { id: saved.fields?.model };
+    showSettings(!!saved.open);
     showImages();
-    for (const turn of turns) {
-      turn.reply.ending ??= "stopped";
-      drawTurn(turn)();
-    }
+    for (const turn of turns) turn.reply.ending ??= "stopped";
   } catch {
     [turns, images] = [[], []];
-    $("log").replaceChildren();
     $("problem").textContent = "The stored chat could not be read, so this is a new one.";
   }
 }
@@ -113,13 +113,14 @@ function messagesUpTo(turn) {
   ];
 }
 
+const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 const newReply = () => ({ content: "", reasoning: "", credits: [], tokens: 0, drafted: 0, accepted: 0, seconds: 0 });
 
 // Fills in a reply as it comes. Its time runs from the first token, since a replay finds the prompt cached.
 async function stream(turn, extra, reply, draw) {
-  const request = { messages: messagesUpTo(turn), ...turn.options, ...extra };
+  const request = { model: turn.model, messages: messagesUpTo(turn), ...turn.options, ...extra };
   const body = JSON.stringify({ ...request, stream: true, stream_options: { include_drafts: true } });
-  let start, frame;
+  let start, drawing;
   try {
     const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
     for await (const { choices } of events(response)) {
@@ -136,14 +137,13 @@ async function stream(turn, extra, reply, draw) {
       }
       reply.seconds = speculation?.decode_seconds ?? reply.seconds;
       reply.ending = finish_reason ?? reply.ending;
-      frame ??= requestAnimationFrame(() => ((frame = null), following(draw)));
+      drawing ??= pause(REDRAW_MILLISECONDS).then(() => ((drawing = null), draw()));
     }
   } catch (error) {
     reply.ending = error.name === "AbortError" ? "stopped" : "failed";
     if (reply.ending === "failed") throw error;
   } finally {
-    cancelAnimationFrame(frame);
-    following(draw);
+    await draw();
   }
 }
 
@@ -176,34 +176,33 @@ function showLatest() {
   following();
 }
 
-// Returns the function that brings the drawing up to date.
+const parse = async (text) => (await call("page/markdown", { method: "POST", body: JSON.stringify({ text }) })).json();
+
+// Returns the function that brings the drawing up to date. Its calls take turns.
 function drawReply(parent, reply) {
   const reasoning = add(parent, "details", "reasoning");
   add(reasoning, "summary", "", "Reasoning");
   const [thoughts, shown] = [add(reasoning, "p"), add(parent, "div", "reply")];
   const [figures, ending] = [add(parent, "p", "figures"), add(parent, "p", "ending")];
   const drafters = []; // by offset in the content
-  let credited = 0;
+  let [credited, drawn, queue] = [0, 0, Promise.resolve()];
 
-  function write(element, { text, at }) {
-    for (let start = 0, end = 1; start < text.length; start = end++) {
-      const by = drafters[at + start];
-      while (end < text.length && drafters[at + end] === by) end++;
-      if (!by) element.append(text.slice(start, end));
-      else Object.assign(add(element, "span", "", text.slice(start, end)), { title: by }).dataset.by = by;
-    }
-  }
-
-  return () => {
+  async function draw() {
+    const { content } = reply;
     for (const [start, end, by] of reply.credits.slice(credited)) {
       for (let at = start; at < end; at++) drafters[at] = by;
       for (const key of document.querySelectorAll(".legend [hidden]")) key.hidden = key.dataset.by !== by;
     }
     credited = reply.credits.length;
+    const change = content.length > drawn && (await render(shown, content, parse, (at) => drafters[at]));
+    drawn = content.length;
+    following(() => (change && change(), drawFigures()));
+  }
+
+  function drawFigures() {
     reasoning.hidden = !reply.reasoning;
     if (thoughts.textContent !== reply.reasoning) thoughts.textContent = reply.reasoning;
     if (reasoning.thinking !== !reply.content) reasoning.open = reasoning.thinking = !reply.content;
-    render(shown, reply.content, write);
     const { tokens, seconds, drafted, accepted } = reply;
     const waiting = !tokens && !reply.ending;
     figures.classList.toggle("waiting", waiting);
@@ -215,7 +214,10 @@ function drawReply(parent, reply) {
     ].filter(Boolean).join(" · ");
     const endings = { stopped: "Stopped.", failed: "The reply failed.", length: "Cut off at the token limit." };
     ending.textContent = endings[reply.ending] ?? "";
-  };
+  }
+
+  drawFigures();
+  return () => (queue = queue.then(draw));
 }
 
 function drawTurn(turn) {
@@ -226,15 +228,24 @@ function drawTurn(turn) {
   add(article, "p", "question", turn.question);
   const draw = drawReply(article, turn.reply);
   let buttons;
-  return () => {
-    draw();
-    if (!turn.reply.ending || buttons) return;
+  return async () => {
+    await draw();
+    if (turn.reply.ending && !buttons) following(addButtons);
+  };
+
+  function addButtons() {
     buttons = add(article, "div", "buttons");
     if (turn.reply.content) addCopyButton(buttons, "Copy reply", () => turn.reply.content);
     add(buttons, "button", "retry exclusive", "Retry").onclick = () => alone(() => retry(article));
     if (["stopped", "failed"].includes(turn.reply.ending)) return;
     add(buttons, "button", "exclusive", "Replay without drafts").onclick = () => alone(() => replay(turn, article));
-  };
+  }
+}
+
+function showChat() {
+  $("log").replaceChildren();
+  for (const turn of turns) drawTurn(turn)();
+  showLatest();
 }
 
 function showImages() {
@@ -287,9 +298,9 @@ async function ask(question, attached) {
   };
   const turn = { question, images: attached, system: $("system").value.trim(), options, reply: newReply() };
   const prediction = $("prediction").value && { prediction: { type: "content", content: $("prediction").value } };
+  if (models.length > 1) turn.model = model.id;
   turns.push(turn);
   const draw = drawTurn(turn);
-  draw();
   showLatest();
   save();
   $("question").focus();
@@ -317,7 +328,7 @@ async function retry(article) {
     else [$("question").value, images] = [typed, attached];
     turns.push(old);
     showImages();
-    following(drawTurn(old));
+    return drawTurn(old)();
   });
 }
 
@@ -329,7 +340,7 @@ async function replay(turn, article) {
     section.scrollIntoView({ block: "nearest" });
     follows = false;
   }
-  following(draw);
+  following();
   await stream(turn, { speculation: { policy: "off" } }, plain, draw);
   if (plain.ending === "stopped") return;
   const same = plain.content === drafted.content && plain.reasoning === drafted.reasoning;
@@ -339,7 +350,17 @@ async function replay(turn, article) {
   following(() => add(section, "p", "verdict", `${same ? "The same text." : "The text differs."} ${speed}`));
 }
 
-// Redrawn, so that a photograph fits a request and the browser's storage. PNG keeps transparency.
+// PNG keeps transparency and sharp text. A photograph, which the clipboard also gives as PNG, needs JPEG.
+function compress(canvas) {
+  let url = canvas.toDataURL("image/png");
+  const pen = Object.assign(canvas.getContext("2d"), { globalCompositeOperation: "destination-over", fillStyle: "#fff" });
+  pen.fillRect(0, 0, canvas.width, canvas.height);
+  for (const quality of [0.92, 0.8, 0.6, 0.3, 0.1]) {
+    if (url.length > MAX_IMAGE_CHARACTERS) url = canvas.toDataURL("image/jpeg", quality);
+  }
+  return url;
+}
+
 async function attach(files) {
   for (const file of files) {
     try {
@@ -348,7 +369,7 @@ async function attach(files) {
       const [width, height] = [picture.width, picture.height].map((side) => Math.ceil(side * scale));
       const canvas = Object.assign(document.createElement("canvas"), { width, height });
       canvas.getContext("2d").drawImage(picture, 0, 0, width, height);
-      images.push(canvas.toDataURL(file.type === "image/jpeg" ? file.type : "image/png", 0.92));
+      images.push(compress(canvas));
     } catch {
       $("problem").textContent = `${file.name} is not an image that the browser can read. Use a PNG or a JPEG.`;
     }
@@ -358,16 +379,25 @@ async function attach(files) {
   $("question").focus();
 }
 
-async function nameModel() {
+function chooseModel(id) {
+  model = models.find((each) => each.id === id) ?? models.find((each) => each.default) ?? models.at(-1) ?? {};
+  $("models").value = model.id;
+  $("model").textContent = $("model").title = `${model.id}, drafted by ${model.draft ?? "n-grams"}`;
+  $("attach").hidden = !model.images;
+  if (model.draft) document.querySelector('.legend [data-by="model"]').hidden = false;
+}
+
+async function listModels() {
   try {
-    [model] = (await (await call("v1/models")).json()).data;
-    $("model").textContent = $("model").title = `${model.id}, drafted by ${model.draft ?? "n-grams"}`;
-    $("attach").hidden = !model.images;
-    if (model.draft) document.querySelector('.legend [data-by="model"]').hidden = false;
-    stores()[0]?.setItem("foredraft key", $("key").value);
+    models = (await (await call("v1/models")).json()).data;
+    $("models").replaceChildren(...models.map(({ id }) => new Option(id)));
+    $("models").hidden = models.length < 2;
+    chooseModel(model.id);
+    webStores()[0]?.setItem("foredraft key", $("key").value);
     if ($("unlock").hidden) return;
     [$("unlock").hidden, $("problem").textContent] = [true, ""];
     $("question").focus();
+    if (!running) showChat(); // without the key, its Markdown could not be drawn
   } catch (error) {
     $("problem").textContent = error.message;
   }
@@ -384,7 +414,7 @@ $("ask").onsubmit = (event) => {
 };
 $("ask").oninput = () => {
   showSettings(!$("settings").hidden);
-  save();
+  saveForm();
 };
 $("ask").addEventListener("invalid", () => showSettings(true), true); // a phone hides the numbers with the rest
 $("question").onkeydown = (event) => {
@@ -401,6 +431,7 @@ document.onkeydown = (event) => {
 };
 $("clear").onclick = () => {
   if (running) Object.assign(running, { cleared: true }).abort();
+  forgetChat(turns).catch(notStored);
   turns = [];
   $("log").replaceChildren();
   $("problem").textContent = "";
@@ -409,15 +440,19 @@ $("clear").onclick = () => {
 };
 $("toggle").onclick = () => {
   showSettings($("settings").hidden);
-  save();
+  saveForm();
+};
+$("models").onchange = () => {
+  chooseModel($("models").value);
+  saveForm();
 };
 $("attach").onclick = () => $("picker").click();
 $("picker").onchange = () => attach([...$("picker").files]).then(() => ($("picker").value = ""));
 $("unlock").onsubmit = (event) => {
   event.preventDefault();
-  nameModel();
+  listModels();
 };
-$("key").onchange = nameModel;
+$("key").onchange = listModels;
 $("latest").onclick = () => {
   showLatest();
   $("question").focus();
@@ -428,6 +463,6 @@ new ResizeObserver(() => following()).observe($("log"));
 addEventListener("beforeunload", () => running && (running.abort(), save()));
 addEventListener("pagehide", () => running && save());
 
-restore();
-showLatest();
-nameModel();
+await restore();
+showChat();
+listModels();
