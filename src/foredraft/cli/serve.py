@@ -103,7 +103,9 @@ def serve(
     ] = None,
 ) -> None:
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page. Sampling flags set the defaults."""
-    require_extra("serve", "serving", "fastapi", "uvicorn", "llguidance", "prometheus_client", "httpx2")
+    require_extra(
+        "serve", "serving", "fastapi", "uvicorn", "llguidance", "prometheus_client", "httpx2", "latex2mathml"
+    )
     from foredraft.server.http import listener
     from foredraft.server.models.server import Server
 
