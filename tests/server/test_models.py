@@ -23,7 +23,7 @@ from foredraft.server.settings import NamedModel
 
 CHAT = "/v1/chat/completions"
 NAMES = ["x/a", "x/b", "x/c"]
-ROOM_FOR_ONE, ROOM_FOR_TWO = 200 << 20, 300 << 20  # a tiny model counts as little more than its tokenizer
+ROOM_FOR_ONE, ROOM_FOR_TWO = 50 << 20, 85 << 20  # a tiny model reserves about 35 MiB
 
 
 def in_the_hub(root, name):
@@ -258,9 +258,9 @@ def test_twenty_clients_share_models_that_do_not_all_fit(serving, root):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_memory_stays_within_the_budget_and_comes_back_after_fifty_loads(tmp_path):
-    """Each model's weights take 100 MB, so that one too many, or one left behind, shows."""
-    fill(tmp_path, hidden_size=1024, intermediate_size=8192, head_dim=64, num_hidden_layers=4)
-    budget, seen = 560e6, {"peak": 0, "loads": 0}
+    """Each model's weights take 50 MB, so that one too many, or one left behind, shows."""
+    fill(tmp_path, hidden_size=768, intermediate_size=10240, head_dim=64)
+    budget, seen = 250e6, {"peak": 0, "loads": 0}
     flags = "--on-demand", "--memory-gb", budget / 1e9, "--threads", 1
     with own_stores(tmp_path), as_a_command(*flags) as server:
         process, client = psutil.Process(server.process.pid), ollama_of(server)
@@ -282,5 +282,5 @@ def test_memory_stays_within_the_budget_and_comes_back_after_fifty_loads(tmp_pat
         crowd(server, tmp_path, lambda: seen["loads"] >= 53, watch)
         after = when_empty()
         print(f"{before=} {after=} {seen=} {threads=} {process.num_threads()=}")
-        assert seen["peak"] - before < 290e6 < budget  # two models, and never a third
-        assert after - before < 40e6
+        assert seen["peak"] - before < 150e6 < budget  # two models, and never a third
+        assert after - before < 30e6

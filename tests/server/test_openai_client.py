@@ -3,6 +3,8 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_address
+from pathlib import Path
 
 import jsonschema
 import openai
@@ -255,3 +257,32 @@ def test_requests_succeed_again_after_a_replica_is_killed(server):
     assert wait_for(served, 120) == expected
     wait_for(lambda: len(set(replicas()) - {victim}) == 2, 180)
     assert wait_for(served, 120) == expected
+
+
+def test_replicas_open_nothing_that_the_key_does_not_guard(server):
+    if not server.replicated:
+        pytest.skip("it has no replicas")
+    own = psutil.Process(server.process.pid)
+    family = [process for process in (own, *own.children(recursive=True)) if process.status() != "zombie"]
+    listening = [
+        one.laddr for process in family for one in process.net_connections() if one.status == "LISTEN"
+    ]
+    assert len(listening) > 3 and all(
+        ip_address(ip.removeprefix("::ffff:")).is_loopback for ip, _ in listening
+    )
+
+    # This network has only loopback, so any packet or lookup meant for another host would be counted here.
+    names, counts = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+    assert counts[names.index("OutNoRoutes")] == "0"
+
+    import grpc
+    from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
+
+    (gcs,) = (process for process in family if process.name() == "gcs_server")
+    port = next(one.laddr.port for one in gcs.net_connections() if one.status == "LISTEN")
+    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+        ask = gcs_service_pb2_grpc.NodeInfoGcsServiceStub(channel).GetClusterId
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            ask(gcs_service_pb2.GetClusterIdRequest(), timeout=30)
+        token = [("authorization", f"Bearer {gcs.environ()['RAY_AUTH_TOKEN']}")]
+        assert ask(gcs_service_pb2.GetClusterIdRequest(), timeout=30, metadata=token).cluster_id

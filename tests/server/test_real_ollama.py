@@ -29,6 +29,10 @@ PARAMETER repeat_last_n 8
 """
 
 
+def client_of(url):
+    return ollama.Client(url, timeout=90)
+
+
 def run(url, *arguments):
     environment = os.environ | {"OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1"}
     command = [PROGRAM, *map(str, arguments)]
@@ -46,7 +50,7 @@ def theirs(tmp_path_factory):
 
     def answers():
         with suppress(ConnectionError):
-            return ollama.Client(url).list()
+            return client_of(url).list()
 
     with own_stores(folder), pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(folder))  # it keeps a key there
@@ -76,10 +80,10 @@ def test_its_commands_work_against_us(ours, theirs):
     assert [row[:3] for row in rows(ours, "list")] == [row[:3] for row in rows(theirs, "list")]
     shown, expected = (run(url, "show", "clerk") for url in (ours, theirs))
     for line in expected.splitlines():
-        assert line.split() in [own.split() for own in shown.splitlines()] or "quantization" in line
+        assert line.split() in [own.split() for own in shown.splitlines()]
     assert rows(ours, "ps") == []
-    reply = ollama.Client(ours).generate("clerk", "Hi").response
-    assert reply and reply.strip() in run(ours, "run", "clerk", "Hi")
+    reply = client_of(ours).generate("clerk", "Hi").response
+    assert reply and reply.strip() in run(ours, "run", "--nowordwrap", "clerk", "Hi")
     ((name, _, _, processor, context, until),) = rows(ours, "ps")
     assert (name, processor, context) == ("clerk:latest", "100% CPU", "256") and "minutes" in until
     run(ours, "stop", "clerk")
@@ -88,10 +92,10 @@ def test_its_commands_work_against_us(ours, theirs):
 
 def test_a_modelfile_gives_ollamas_prompt_and_ending(ours, theirs):
     def outcome(url, messages, **options):
-        reply = ollama.Client(url).chat("clerk", messages, options=options | {"num_thread": 1})
+        reply = client_of(url).chat("clerk", messages, options=options | {"num_thread": 1})
         return reply.prompt_eval_count, reply.done_reason, reply.eval_count
 
-    text = ollama.Client(ours).chat("clerk", user("Hi")).message.content
+    text = client_of(ours).chat("clerk", user("Hi")).message.content
     stop = next(letter for letter in text[1:] if letter.isascii())
     endings = []
     for messages, options in (
@@ -106,11 +110,11 @@ def test_a_modelfile_gives_ollamas_prompt_and_ending(ours, theirs):
 
 def test_one_client_chats_through_us_and_embeds_through_ollama(theirs):
     with in_a_thread(None, api_key=None, on_demand=True, fallback=theirs, loading={"threads": 1}) as server:
-        client, options = ollama.Client(server.url), {"num_thread": 1}
+        client, options = client_of(server.url), {"num_thread": 1}
         assert client.chat("clerk", user("Hi")).done and server.metric("foredraft_tokens_total", "output")
         embeddings = client.embed("embedder", "Hi", options=options).embeddings
-        assert embeddings == ollama.Client(theirs).embed("embedder", "Hi", options=options).embeddings
-        assert len(embeddings[0]) == 72
+        assert embeddings == client_of(theirs).embed("embedder", "Hi", options=options).embeddings
+        assert len(embeddings[0]) == 128
         assert {own.model for own in client.ps().models} == {"clerk:latest", "embedder:latest"}
         assert "embedding" in client.show("embedder").capabilities
         run(server.url, "stop", "embedder")

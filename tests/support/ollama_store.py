@@ -27,11 +27,13 @@ def put_in_ollama(store, name, **layers):
 
 
 def tiny_gguf(folder, keys=None, **settings):
-    """A random model that llama.cpp and Ollama run too. They want at least one merge."""
+    """A random model that Ollama runs too. That wants round sizes, at least one merge, and valid UTF-8."""
     from support.ggufs import tokenizer_keys, write_gguf
 
-    model = make_checkpoint(folder, vocab_size=260, **settings)
-    own = tokenizer_keys(folder) | {"tokenizer.ggml.merges": ["z q"]}
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64, "num_attention_heads": 2}
+    model = make_checkpoint(folder, vocab_size=260, **sizes, **settings)
+    model.lm_head.weight.data[:3] = model.lm_head.weight.data[97:] = 0  # the likeliest tokens are printable
+    own = tokenizer_keys(folder) | {"tokenizer.ggml.merges": ["z q"], "general.file_type": 0}
     own["tokenizer.ggml.tokens"].append("zq")
     own["tokenizer.ggml.token_type"].append(1)
     return write_gguf(folder / "tiny.gguf", model, folder, keys=own | (keys or {}))

@@ -16,7 +16,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from foredraft.server.http.listener import bind, http_server, url_of
-from foredraft.server.models.loaded_model import Reservation
+from foredraft.server.models.budget import Reservation
 from foredraft.server.models.loader import Loader
 from foredraft.server.models.server import Server as ModelServer
 from foredraft.server.settings import NamedModel, ServerSettings

@@ -42,6 +42,8 @@ class ServedModelFlags(ModelFlags):
         names: list[str | None] = [*(self.served_model_name or [None] * len(models))]
         if not {len(drafts), len(names)} <= {len(models), min(len(models), 1)}:
             raise InputError("give --draft and --served-model-name with --model: once, or once for each")
+        if self.chat_template and not models:
+            raise InputError("--chat-template is for the models that --model names")
         drafts = drafts * len(models) if len(drafts) == 1 else drafts
         names = [None] * (len(models) - len(names)) + names
         named = list(map(NamedModel, models, drafts, names))

@@ -72,7 +72,7 @@ class ModelCall(Response):
         if not isinstance(name, str):
             raise ApiError(400, "model: Input should be a valid string", "model")
         listing = server.find(name, request_log.client, stands_in=path.startswith("/v1/"))
-        if server.settings.on_demand or len(server.settings.models) > 1:
+        if server.settings.has_several_models:
             request_log.notes["model"] = listing.name
         body = validated(fields, self._kind)
         request_log.ignored = ignored_fields(body, server.settings.strict)

@@ -55,3 +55,7 @@ class ServerSettings:
     allowed_hosts: Sequence[str] = ()
     strict: bool = False  # whether an unknown field is an error
     replicated: bool = False  # whether a client's next request may reach another process
+
+    @property
+    def has_several_models(self) -> bool:
+        return self.on_demand or len(self.models) > 1

@@ -12,9 +12,10 @@ from fastapi import FastAPI, Request
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from foredraft import __version__
-from foredraft.checkpoints.checkpoint import Checkpoint, Description
+from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.ollama import Modelfile
 from foredraft.errors import InputError
+from foredraft.models.registry import text_config
 from foredraft.server.apis.fields import Body
 from foredraft.server.models.listing import Listing, details_of, open_listed, parameter_count
 from foredraft.server.models.loaded_model import LoadedModel
@@ -67,7 +68,7 @@ class OllamaShowBody(OllamaModelBody):
 @lru_cache(maxsize=64)  # clients ask before every chat, and a tokenizer takes a second to build
 def _shown_from_disk(listing: Listing) -> Json:
     checkpoint = Checkpoint(described := open_listed(listing))
-    context = _text_config(described).get("max_position_embeddings")
+    context = text_config(described.config).get("max_position_embeddings")
     sees = bool(described.config.get("vision_config")) and not described.source.gguf
     return _shown(listing, checkpoint, ChatPrompter(checkpoint.tokenizer.render_chat), context, sees)
 
@@ -88,7 +89,7 @@ def _shown(listing: Listing, checkpoint: Checkpoint, chat: ChatPrompter, context
         "general.architecture": details["family"],
         "general.parameter_count": parameter_count(described),
         f"{details['family']}.context_length": context,
-        f"{details['family']}.embedding_length": _text_config(described).get("hidden_size"),
+        f"{details['family']}.embedding_length": text_config(described.config).get("hidden_size"),
     }
     return {
         **_modelfile_fields(listing.name, checkpoint.modelfile),
@@ -98,10 +99,6 @@ def _shown(listing: Listing, checkpoint: Checkpoint, chat: ChatPrompter, context
         "capabilities": [name for name, present in capabilities.items() if present],
         "modified_at": timestamp(listing.modified),
     }
-
-
-def _text_config(described: Description) -> Json:
-    return inner if isinstance(inner := described.config.get("text_config"), dict) else described.config
 
 
 def _is_brief(value: Any) -> bool:

@@ -84,7 +84,8 @@ def parameter_count(described: Description) -> int:
 def details_of(described: Description) -> Json:
     gguf, count = described.source.gguf, parameter_count(described)
     family = gguf.header.get("general.architecture", str) if gguf else described.config.get("model_type")
-    size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M" if count else ""
+    units = ((1e9, ".1f", "B"), (1e6, ".2f", "M"), (1e3, ".0f", "K"))  # as Ollama writes them
+    size = next((f"{count / unit:{form}}{letter}" for unit, form, letter in units if count >= unit), "")
     return _details("gguf" if gguf else "safetensors", family, size, described.weight_type)
 
 

@@ -1,22 +1,13 @@
 """A model in memory, and what its requests need of it."""
 
-from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
 
 from foredraft.engine import Engine
-from foredraft.errors import EngineError, InputError
+from foredraft.errors import EngineError
+from foredraft.server.models.budget import Reservation
 from foredraft.server.models.listing import Listing
 from foredraft.server.replies.request_builder import RequestBuilder
 from foredraft.server.settings import MAX_PAUSE_SECONDS, ServerSettings
-
-
-class Reservation(NamedTuple):
-    """A model's part of the memory budget."""
-
-    size: int  # in bytes, with its KV cache full
-    device: str
-    budget: int  # for all the models on that device
 
 
 class LoadedModel:
@@ -24,8 +15,6 @@ class LoadedModel:
         self, listing: Listing, engine: Engine, memory: Reservation, settings: ServerSettings
     ) -> None:
         self.listing, self.name, self.engine, self.memory = listing, listing.name, engine, memory
-        with suppress(InputError):  # only the requests that need it will fail
-            _ = engine.vocabulary  # takes a second, which the first of them should not wait for
         engine.core.scheduler.max_pause = MAX_PAUSE_SECONDS
         self.request_builder = RequestBuilder(engine, settings)
         self.token_bytes = lru_cache(maxsize=1 << 16)(lambda token: engine.vocabulary.bytes_of(token))

@@ -16,9 +16,10 @@ from functools import partial
 from foredraft.errors import InputError
 from foredraft.server.http.failures import ApiError
 from foredraft.server.http.request_log import log
+from foredraft.server.models.budget import Reservation
 from foredraft.server.models.driver import Driver
 from foredraft.server.models.listing import Listing
-from foredraft.server.models.loaded_model import LoadedModel, Reservation
+from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.models.loader import MakeRoom
 
 Ticket = Future[LoadedModel]
@@ -133,7 +134,7 @@ class ModelPool:
                 wanted = next(iter(self._waiting.values()), None)
             if wanted:
                 self._load_for_waiting(wanted)
-            gc.collect()  # a tokenizer takes tens of megabytes, and may hang in a cycle
+            gc.collect()  # a tokenizer takes up to hundreds of megabytes, and may hang in a cycle
 
     def _until_expiry(self) -> float:
         return min([_LONGEST_WAIT, *(seconds_left(own) for own in self._loaded.values() if not own.holders)])
