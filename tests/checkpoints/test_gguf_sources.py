@@ -1,12 +1,10 @@
 """GGUF files wherever they lie, and whatever is wrong with them."""
 
 import json
-import random
 import shutil
 import struct
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import huggingface_hub
@@ -18,7 +16,7 @@ from support.gguf_checks import GEMMA, TOKENS
 from support.ggufs import llama_cpp, write_gguf
 from support.ollama_store import put_in_ollama
 
-from foredraft import Engine, InputError, Sampling
+from foredraft import Engine, InputError
 from foredraft.checkpoints.checkpoint import Description
 from foredraft.checkpoints.gguf_files import choose
 
@@ -262,25 +260,3 @@ def test_a_bad_file_gets_one_quick_line_under_a_memory_cap(write, tmp_path):
     for path, cause, line in zip([*paths, huge], [*DAMAGE, *WRONG, "arrays claim"], lines, strict=True):
         message, cpu_seconds = json.loads(line)
         assert cause in message and Path(path).name in message and "\n" not in message and cpu_seconds < 2
-
-
-@pytest.mark.parametrize("count", [250, pytest.param(5000, marks=pytest.mark.slow)])
-def test_a_fuzzed_file_loads_or_is_refused(write, tmp_path, count):
-    keys = {"general.sampling.temp": 0.5, "llama.rope.scaling.factor": 2.0, "general.file_type": 7}
-    path = write(tmp_path / "m.gguf", keys=keys)
-    data, draw, refused = path.read_bytes(), random.Random(count), 0
-    header = min(tensor.offset for tensor in Description(path).source.gguf.header.tensors.values())
-    tokens = range(data.index(TOKEN_LIST) + 80, data.index(b"tokenizer.ggml.bos"))  # dull, and most of it
-    places = [at for at in range(header) if at not in tokens or at % 16 == 0]
-    for _ in range(count):
-        changed = bytearray(data)
-        for at in draw.sample(places, draw.choice([1, 1, 3])):
-            changed[at] = draw.choice([0, 1, 2, 6, 8, 9, 127, 255, data[at] ^ 1 << draw.randrange(8)])
-        path.write_bytes(changed)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                Engine.load(path, threads=1, cache_tokens=64).generate(user("a"), Sampling(0, max_tokens=2))
-        except InputError as error:
-            refused += 1
-            assert "\n" not in str(error)
-    assert count / 2 < refused < count

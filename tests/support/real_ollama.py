@@ -1,4 +1,4 @@
-"""Runs the real `ollama`, from LLAMA_CPP_BIN or the PATH, on loopback and with a store of its own."""
+"""Runs the real `ollama`, from OLLAMA_BIN or the PATH, on loopback and with a store of its own."""
 
 import contextlib
 import os
@@ -40,7 +40,7 @@ class Ollama:
 
 @contextlib.contextmanager
 def running_ollama(folder):
-    if not (program := shutil.which("ollama", path=os.environ.get("LLAMA_CPP_BIN"))):
+    if not (program := shutil.which("ollama", path=os.environ.get("OLLAMA_BIN"))):
         pytest.skip("needs ollama")
     ollama = Ollama(program, folder)
     with (folder / "log").open("wb") as log, ollama.client:
