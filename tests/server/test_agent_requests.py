@@ -9,6 +9,7 @@ from PIL import Image
 from support import user, vision
 from support.scripted import scripted
 from support.serving import in_a_thread
+from support.templates import OWN
 
 from foredraft import Engine
 from foredraft.text.chat_prompt import ChatPrompter
@@ -238,7 +239,7 @@ def test_claude_codes_billing_line_does_not_defeat_the_cache(server, form):
     assert server.prompt.startswith(f"<s>system:{instructions}</s>") and usage["input_tokens"] == 1
 
 
-def test_a_client_that_asks_to_keep_its_reasoning_keeps_its_prefix(server):
+def test_earlier_reasoning_stays_for_a_client_that_asks_or_has_tools(server):
     server.says("A", template="Qwen3.5-4B")
     said = [{"type": "thinking", "thinking": "HM", "signature": ""}, {"type": "text", "text": "A"}]
     messages = [*user("hi"), {"role": "assistant", "content": said}, *user("And?")]
@@ -249,9 +250,11 @@ def test_a_client_that_asks_to_keep_its_reasoning_keeps_its_prefix(server):
         (MESSAGES, {"messages": messages}, {"context_management": {"edits": edits}}),
         (RESPONSES, {"input": items}, {"reasoning": {"context": "all_turns"}}),
     ):
-        for asked in ({}, keeping):
+        tools = {"tools": [READ if path == RESPONSES else {"name": "read"}]}
+        refusing = tools | {"chat_template_kwargs": {"preserve_thinking": False}}
+        for asked, kept in (({}, False), (keeping, True), (tools, True), (refusing, False)):
             post(server, path, **body, **asked)
-            assert ("HM" in server.prompt) == bool(asked)
+            assert ("HM" in server.prompt) == kept
 
 
 def test_a_level_of_effort_that_the_template_refuses_is_left_out(server):
@@ -272,13 +275,15 @@ def test_an_overflow_names_the_flag_only_if_raising_it_would_help(tiny):
             assert ("--cache-tokens, up to 512" in text) == bool(cache_tokens)
 
 
-def test_codex_gets_an_overflow_as_the_event_on_which_it_compacts(server):
-    server.says("A")
-    history = [*user("a" * 5000), {"role": "assistant", "content": "A"}, *user("And?")]
-    asked = {"input": history, "stream": True, "client_metadata": {}}
-    status, text = server.send(RESPONSES, asked)
-    last = json.loads(text.rpartition("data: ")[2])
-    assert (status, last["type"]) == (200, "response.failed")
-    assert last["response"]["error"]["code"] == "context_length_exceeded"
-    for change in ({"input": history[:1]}, {"client_metadata": None}):
-        assert server.send(RESPONSES, asked | change)[0] == 400
+def test_an_agent_is_told_to_compact_only_if_that_can_help(tiny):
+    def error(system, *turns):
+        messages = [{"role": "system", "content": system}, *turns]
+        status, text = server.send(CHAT, {"messages": messages, "tools": [{"function": {"name": "a"}}]})
+        assert status == 400 and "--cache-tokens" in text
+        assert ("prompt is too long" in text) == ("context_length_exceeded" in text)
+        return json.loads(text)["error"]["code"]
+
+    long, reply = "a" * 300, {"role": "assistant", "content": "A"}
+    with in_a_thread(Engine.load(tiny, threads=1, cache_tokens=256, chat_template=OWN["hermes"])) as server:
+        assert error("", *user("hi"), reply, *user(long)) == "context_length_exceeded"
+        assert error(long, *user("hi"), reply, *user("hi")) == error("", *user(long)) == "context_too_small"

@@ -54,7 +54,7 @@ def scripting(engine, end_token, **settings):
         replies[:], engine.chat = texts, prompter_of(template) if template else engine.chat
 
     usual = Sampler.choose
-    with pytest.MonkeyPatch.context() as patch, in_a_thread(engine, **{"name": "m"} | settings) as server:
+    with pytest.MonkeyPatch.context() as patch, in_a_thread(engine, name="m", **settings) as server:
         patch.setattr(engine.core, "add", start)
         patch.setattr(Sampler, "choose", choose)
         server.says, server.engine, server.requests = says, engine, []

@@ -274,8 +274,6 @@ def test_reasoning_that_is_preserved_keeps_the_prefix_across_a_question(name, qu
     kept, dropped = text(later, preserve_thinking=True), text(later)
     assert kept.startswith(text(task)) and "HM" not in dropped
     assert kept.partition("Done")[2] == dropped.partition("Done")[2]
-    assert "HM" not in text(later, preserve_task_thinking=True)
-    assert "HM" in text([*task, *user(question)], preserve_task_thinking=True) or "GLM" in name
 
 
 @pytest.mark.parametrize("calls", CALL_FORMATS, ids=lambda own: own.name)

@@ -13,7 +13,7 @@ from functools import cached_property, reduce
 from typing import Any
 
 from foredraft.errors import InputError
-from foredraft.text.chat_reasoning import KEEP_ALL, KEEP_IN_TASK, unwrap_questions, wrap_questions
+from foredraft.text.chat_reasoning import KEEP_ALL, unwrap_questions, wrap_questions
 from foredraft.text.chat_repairs import (
     INSTRUCTIONS,
     REPAIRS,
@@ -169,10 +169,8 @@ class ChatPrompter:
         return self._spliced(repaired(turns, steps), arguments)
 
     def _spliced(self, turns: list[Turn], arguments: Mapping[str, Any]) -> str:
-        every, shown = bool(arguments.get(KEEP_ALL)), turns
-        if self.formats.skips_wrapped_questions and (every or arguments.get(KEEP_IN_TASK)):
-            shown = wrap_questions(turns, every)
-        text = unwrap_questions(self._render(shown, arguments))
+        wraps = arguments.get(KEEP_ALL) and self.formats.skips_wrapped_questions
+        text = unwrap_questions(self._render(wrap_questions(turns) if wraps else turns, arguments))
         return splice(text, turns, (self.formats.calls or HERMES).preamble)
 
     def _fit_tools(self, tools: Sequence[Tool], arguments: Mapping[str, Any]) -> list[Tool] | None:

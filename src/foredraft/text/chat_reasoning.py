@@ -11,17 +11,16 @@ from typing import Any
 from foredraft.text.chat_repairs import Turn
 
 KEEP_ALL = "preserve_thinking"  # the template argument, as Qwen's later templates name it
-KEEP_IN_TASK = "preserve_task_thinking"  # only across a user's turn that comes straight after a result
 
 _NONCE = f"{secrets.randbelow(10**14):014}"
 _BEFORE, _AFTER = f"<tool_response>{_NONCE}", f"{_NONCE}</tool_response>"
 
 
-def wrap_questions(turns: list[Turn], every: bool) -> list[Turn]:
+def wrap_questions(turns: list[Turn]) -> list[Turn]:
     """The first question stays one, as templates need it."""
     told, asked = list[Turn](), False
     for turn in turns:
-        wraps = asked and turn["role"] == "user" and (every or told[-1]["role"] == "tool")
+        wraps = asked and turn["role"] == "user"
         asked |= turn["role"] == "user"
         told.append(turn | {"content": _wrapped(turn["content"])} if wraps else turn)
     return told

@@ -72,7 +72,7 @@ def probe_formats(render: Callable[[Sequence[Message], Mapping[str, Any]], str])
     text_ends_turn = rendered(_QUESTION, _TURN | answer, result, tools=_TOOLS).endswith(f"ANSWER{closed}")
 
     turns = [_QUESTION, answer | {"reasoning_content": "Hm."}, _QUESTION]
-    skips = "Hm." not in rendered(*turns) and "Hm." in rendered(*wrap_questions(turns, every=True))
+    skips = "Hm." not in rendered(*turns) and "Hm." in rendered(*wrap_questions(turns))
     return Formats(reasoning or THINK, reasoning is not None, calls, text_ends_turn, skips)
 
 

@@ -161,12 +161,12 @@ class QueryBody(Body):
         self,
         effort: str | bool | None = None,
         continues: bool = False,
-        keeps_reasoning: bool = False,
+        keeps_reasoning: bool | None = None,
         **fields: Any,
     ) -> Query:
         """`effort` is how hard to reason: on, off, or a level. `keeps_reasoning`: that of earlier turns."""
         arguments: Json = {"continue_final_message": True} if continues else {}
-        arguments |= {KEEP_ALL: True} if keeps_reasoning else {}
+        arguments |= {} if keeps_reasoning is None else {KEEP_ALL: keeps_reasoning}
         if effort is not None and effort != "":
             arguments["enable_thinking"] = effort not in (False, "none")
             arguments |= {"reasoning_effort": effort} if isinstance(effort, str) else {}

@@ -91,10 +91,11 @@ class ContextManagement(Part):
         Annotated[ClearThinking | LeftOut, Field(discriminator="type"), others_left_out(ClearThinking)]
     ] = []
 
-    def keeps_reasoning(self) -> bool:
-        return any(
-            isinstance(edit, ClearThinking) and edit.keep in ("all", {"type": "all"}) for edit in self.edits
+    def keeps_reasoning(self) -> bool | None:
+        keeps = (
+            edit.keep in ("all", {"type": "all"}) for edit in self.edits if isinstance(edit, ClearThinking)
         )
+        return next(keeps, None)
 
 
 class MessagesBody(QueryBody, SamplingFields):

@@ -55,7 +55,7 @@ class ReasoningOptions(Part):
     hints = ("summary", "generate_summary")
 
     effort: str | None = None
-    context: str | None = None
+    context: str = "auto"
 
 
 class ResponsesBody(QueryBody, SamplingFields):
@@ -96,7 +96,7 @@ class ResponsesBody(QueryBody, SamplingFields):
             sampling["logprobs"] = self.top_logprobs or 0
         query = self.query(
             self.reasoning.effort,
-            keeps_reasoning=self.reasoning.context == "all_turns",
+            keeps_reasoning={"all_turns": True, "current_turn": False}.get(self.reasoning.context),
             # Instructions hold for one response only, so they are not stored.
             messages=[history.message("system", self.instructions), *messages]
             if self.instructions
@@ -107,10 +107,6 @@ class ResponsesBody(QueryBody, SamplingFields):
             sampling=sampling,
         )
         apply_choice(query, self.tool_choice)
-        # Codex, known by this field, compacts its history only if the error is an event. It then hides the
-        # message, so a first request, which has nothing to compact, gets the status and reads of the flag.
-        from_codex = self.stream and "client_metadata" in (self.model_extra or {})
-        query.streams_overflow = from_codex and any(own["role"] == "assistant" for own in messages)
         return ResponsesWriter(model, query, self, client, messages, tools)
 
 

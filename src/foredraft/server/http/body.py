@@ -1,6 +1,7 @@
 """Receives a request's body, and parses it once its size is known to be safe."""
 
 import json
+from itertools import groupby
 from typing import Any, TypeVar
 
 import anyio
@@ -81,7 +82,7 @@ def _invalid(error: ValidationError) -> ApiError:
     problems = error.errors(include_url=False, include_input=False)
 
     def path(problem: Any) -> list[str]:
-        steps = map(str, problem["loc"])
+        steps = (str(step) for step, _ in groupby(problem["loc"]))  # a tool's type and its key are one word
         return [s for s in steps if "[" not in s and not s[:1].isupper() and s not in _UNION_LABELS]
 
     # Of the ways to read a field, the one that was meant got furthest in, or at least had the right type.

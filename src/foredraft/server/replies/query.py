@@ -54,7 +54,6 @@ class Query:
     cache_salt: str = ""
 
     left_out: list[str] = field(default_factory=list)  # names for the header, added as the prompt is built
-    streams_overflow: bool = False  # whether its client needs that error as an event, and not as a status
     ollama: ContextWindow | None = None  # on Ollama's routes, which also have Ollama's sampling defaults
     dropped_messages: int = 0  # set as the prompt is built
 

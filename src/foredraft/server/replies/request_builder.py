@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from foredraft.decoding.options import Speculation
 from foredraft.decoding.request import Request
@@ -18,10 +19,12 @@ from foredraft.server.replies.query import Json, Query
 from foredraft.server.replies.readable import readable_messages
 from foredraft.server.settings import MAX_CHARACTERS_A_TOKEN, MAX_MESSAGES, ServerSettings
 from foredraft.text.chat_prompt import ChatPrompt
-from foredraft.text.chat_reasoning import KEEP_IN_TASK
+from foredraft.text.chat_reasoning import KEEP_ALL
 from foredraft.text.infill import infill_end_tokens, infill_prompt
 from foredraft.text.reply_formats import Function
 from foredraft.text.reply_parser import ReplyParser
+
+_MOST_FIXED_SHARE = 0.9  # of the context, for an agent's instructions and tools; a summary needs the rest
 
 
 def tenant_of(client: bytes, cache_salt: str) -> int:
@@ -40,7 +43,12 @@ class RequestBuilder:
         self.context = context_limit(engine.checkpoint.modelfile, engine.target.context_length)
 
     def choices(self, query: Query, tenant: int) -> list[Choice]:
-        choices = self._completions(query) if query.messages is None else self._chat(query)
+        try:
+            choices = self._completions(query) if query.messages is None else self._chat(query)
+        except ApiError as error:
+            if error.code == "context_length_exceeded" and error.param is None and query.tools:
+                self._refuse_if_compacting_cannot_help(query)
+            raise
         for request in filter(None, {own for choice in choices for own in (choice.request, choice.scoring)}):
             request.cache_salt ^= tenant
             request.tenant = tenant
@@ -88,7 +96,8 @@ class RequestBuilder:
         if query.tools and query.tool_choice != "none":
             listed = [own.definition() for own in query.tools if not own.deferred]
             arguments.setdefault("tools", [{"type": "function", "function": own} for own in listed] or None)
-            arguments.setdefault(KEEP_IN_TASK, True)  # clients send a result's picture as a user's turn
+            if not query.ollama:  # or each question would cost an agent the cache of its last task
+                arguments.setdefault(KEEP_ALL, True)
         if self._engine.chat.refuses_effort(arguments):  # an agent sends the level of its own maker's models
             query.left_out.append("reasoning_effort")
             del arguments["reasoning_effort"]
@@ -187,13 +196,34 @@ class RequestBuilder:
             room = ", which leaves no room for a reply" if decodes else ""
             raise self._overflow(f"{count} tokens > {most} maximum{room}", None)
 
+    def _refuse_if_compacting_cannot_help(self, query: Query) -> None:
+        """Agents hide an overflow's message and compact their history, and opencode does so for ever."""
+        messages, context = query.messages or [], self._engine.target.context_length
+        first_request = list(takewhile(lambda message: message["role"] != "assistant", messages))
+        remedy = self._larger_cache()
+        if not remedy or len(first_request) < len(messages):
+            instructions = [message for message in first_request if message["role"] == "system"]
+            first_request = [*instructions, {"role": "user", "content": "?"}]
+        arguments = query.template_arguments | {"continue_final_message": False}
+        prompt = self.chat_prompt(replace(query, messages=first_request, template_arguments=arguments))
+        if (count := len(self._engine.encode(prompt))) > _MOST_FIXED_SHARE * context:
+            message = (
+                f"this client needs {count} tokens to begin with, and more for its work, but the server has "
+                f"room for {context}; {remedy or 'serve a model with a longer context'}"
+            )
+            raise ApiError(400, message, "messages", "context_too_small")
+
+    def _larger_cache(self) -> str | None:
+        """How to get a longer context, if it is the KV cache that limits it."""
+        most = self._engine.model_context_length
+        limited = self._engine.target.context_length < most
+        return f"raise the server's --cache-tokens, up to {most}" if limited else None
+
     def _overflow(self, detail: str, param: str | None) -> ApiError:
         """Clients know an overflow by Anthropic's words or by OpenAI's, so it has both."""
         what = "prediction" if param == "prediction" else "prompt"
-        context, most = self._engine.target.context_length, self._engine.model_context_length
-        limit = f"This model's maximum context length is {context} tokens"
-        if context < most:
-            limit += f", as its KV cache holds no more; raise the server's --cache-tokens, up to {most}"
+        limit = f"This model's maximum context length is {self._engine.target.context_length} tokens"
+        limit += f", as its KV cache holds no more; {remedy}" if (remedy := self._larger_cache()) else ""
         return ApiError(400, f"{what} is too long: {detail}. {limit}.", param, "context_length_exceeded")
 
 

@@ -44,11 +44,7 @@ class ResponseStream:
         try:
             await self._answer()
         except Exception as error:
-            failure = self._failure(error)
-            if failure.code != "context_length_exceeded" or not self._query.streams_overflow:
-                raise failure from None
-            await self._begin(self._writer.media_type.encode(), _STREAM_HEADERS)
-            await self._write_all(self._framed(partial(self._writer.failure, failure)), last=True)
+            raise self._failure(error) from None
         finally:
             self._server.metrics.count_request(self._ending)
             self._request_log.notes["ending"] = self._ending
