@@ -5,6 +5,13 @@ class InputError(ValueError):
     """Something that the user can correct. The message names the cause and the remedy."""
 
 
+class BackendRefusal(InputError):
+    """The cuda back end cannot run this here, though another may."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"the cuda back end cannot be used: {cause}")
+
+
 class EngineError(RuntimeError):
     """The loaded engine can no longer answer any request, and must be loaded again."""
 

@@ -1,9 +1,10 @@
 """Chooses a back end, loads the models on it, and makes their drafters."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from foredraft.draft_kinds import DRAFT_KINDS
 from foredraft.drafters.corpus import CorpusDrafter
 from foredraft.drafters.history import HistoryDrafter
 from foredraft.drafters.history_file import HistoryFile
-from foredraft.errors import InputError
+from foredraft.errors import BackendRefusal, InputError
 from foredraft.footprint import Footprint, require_memory
 from foredraft.text.tokenizer import Tokenizer
 
@@ -76,6 +77,20 @@ def assemble(
     model: ModelName, draft: ModelName | Drafter | None, options: LoadOptions, captures: Sequence[int] = ()
 ) -> Parts:
     """`captures` are the states that the target keeps, unless a head chooses them."""
+    try:
+        return _assemble(model, draft, options, captures)
+    except BackendRefusal as refusal:
+        if options.backend != "auto":
+            raise
+        # Only PyTorch can give a GPU to someone who named it.
+        backend, said = ("torch", "PyTorch") if options.device else ("native", "the CPU")
+        warnings.warn(f"{refusal}; using {said}", stacklevel=3)
+    return _assemble(model, draft, replace(options, backend=backend), captures)
+
+
+def _assemble(
+    model: ModelName, draft: ModelName | Drafter | None, options: LoadOptions, captures: Sequence[int]
+) -> Parts:
     check_backend(options.backend)
     if not (draft is None or isinstance(draft, str | os.PathLike | Drafter)):
         raise InputError(f"draft must be a hub id, a folder or a Drafter with a name, not {draft!r}")

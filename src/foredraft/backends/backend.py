@@ -16,6 +16,7 @@ from foredraft.backends.native.packing import AS_STORED
 from foredraft.backends.runners.assistant import AssistantRunner
 from foredraft.backends.runners.dflash import DFlashRunner
 from foredraft.backends.runners.head import HeadRunner
+from foredraft.backends.runners.recurrent import RecurrentTarget, StateBudget, state_budget
 from foredraft.backends.runners.target import TargetRunner
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.tensor import DENSE_TYPES, Quantization, Tensor
@@ -26,6 +27,7 @@ from foredraft.models.heads.assistant import AssistantCheckpoint
 from foredraft.models.heads.dflash import DFlashCheckpoint
 from foredraft.models.heads.head import Ends, HeadCheckpoint, Shape
 from foredraft.models.multimodal import has_causal_images, text_weights
+from foredraft.models.ops import DeltaSpec
 from foredraft.models.registry import read_config
 
 Loaded = TypeVar("Loaded")
@@ -105,75 +107,71 @@ class ExactBackend(Backend):
 
     default_formats: tuple[str, str]  # for the float weights of a target and of a draft model
 
-    def describe(self, checkpoint: Checkpoint, drafts: bool = False) -> Loadable:
-        return _FamilyModel(self, checkpoint, drafts)
+    def describe(self, checkpoint: Checkpoint, drafts: bool = False) -> "FamilyModel":
+        return FamilyModel(self, checkpoint, drafts)
 
     @abstractmethod
-    def matrix_bytes(self, outputs: int, inputs: int, sensitive: bool, weight_format: str) -> int: ...
-
-    @abstractmethod
-    def other_bytes(self, config: ModelConfig) -> int:
-        """What a model takes beside its matrices, whatever the number of tokens."""
+    def model_bytes(self, model: "FamilyModel") -> int:
+        """What it takes whatever the number of tokens, recurrent states aside."""
 
     @abstractmethod
     def bytes_per_token(self, config: ModelConfig, captures: int) -> int: ...
 
     @abstractmethod
-    def load_model(
-        self,
-        checkpoint: Checkpoint,
-        config: ModelConfig,
-        weights: Weights,
-        weight_format: str,
-        cache_tokens: int,
-        captures: Sequence[int],
-    ) -> TargetRunner: ...
+    def delta_floats(self, spec: DeltaSpec) -> tuple[int, int]:
+        """In one gated-delta layer's state, and in its record of a row."""
+
+    def state_budget(self, config: ModelConfig) -> StateBudget | None:
+        if not (layers := config.shapes.deltas):
+            return None
+        state, record = self.delta_floats(layers[0])
+        return state_budget(len(layers) * state, len(layers) * record, self.memory())
+
+    def load_model(self, model: "FamilyModel", cache_tokens: int, captures: Sequence[int]) -> TargetRunner:
+        arguments = self.device, model.config, model.weights, model.form, cache_tokens, captures
+        return self.own(
+            RecurrentTarget(model.states, *arguments) if model.states else TargetRunner(*arguments)
+        )
 
 
-class _FamilyModel:
+class FamilyModel:
+    """A model of one of our families, as a `Loadable`. `form` is the weight format that its ops get."""
+
     def __init__(self, backend: ExactBackend, checkpoint: Checkpoint, drafts: bool) -> None:
-        self._backend, self._checkpoint, options = backend, checkpoint, backend.options
+        self._backend, self.checkpoint, self.drafts, options = backend, checkpoint, drafts, backend.options
         config = replace(read_config(checkpoint.config, checkpoint.name), kv_cache=options.kv_cache)
         self.vocab_size, self.hidden_size, self.layers = config.vocab_size, config.hidden_size, config.layers
-        self._config, self.context_length = config, config.context_length
-        asked, stored = options.draft_weights if drafts else options.weights, checkpoint.quantization
-        if stored and asked:
+        self.config, self.context_length = config, config.context_length
+        asked, self.stored = options.draft_weights if drafts else options.weights, checkpoint.quantization
+        if self.stored and asked:
             warnings.warn(f"{checkpoint.name} is already quantized, so {asked} is not applied", stacklevel=2)
-        if checkpoint.description.source.gguf and (stored or not asked):
-            self._form = AS_STORED
+        if checkpoint.description.source.gguf and (self.stored or not asked):
+            self.form, self.stored = AS_STORED, self.stored or _float_format(self.ends().output)
         else:
-            self._form = "q8" if stored else asked or backend.default_formats[drafts]
-        matrices = config.matrices()
-        if stored or self._form == AS_STORED:
-            self.weight_format, bits = stored or _float_format(self.ends().output)
-            self.weight_bytes = int(sum(outputs * inputs for outputs, inputs, _ in matrices) * bits / 8)
-        else:
-            self.weight_format = self._form
-            self.weight_bytes = sum(backend.matrix_bytes(*matrix, self._form) for matrix in matrices)
-        self.weight_bytes += backend.other_bytes(config)
-
-    def ends(self) -> EmbeddingAndHead:
-        return self._config.tables(self._weights)
-
-    def bytes_per_token(self, captures: Sequence[int]) -> int:
-        return self._backend.bytes_per_token(self._config, len(captures))
-
-    def load(self, cache_tokens: int, captures: Sequence[int]) -> TargetRunner:
-        backend, weights = self._backend, self._weights
-        backend.options.progress(f"Loading {self._checkpoint.name}")
-        model = backend.load_model(
-            self._checkpoint, self._config, weights, self._form, cache_tokens, captures
-        )
-        return backend.own(model)
-
-    def image_reader(self) -> ImageReader | None:
-        if not has_causal_images(self._checkpoint.config):
-            return None
-        return EmbeddingImageReader(self._checkpoint.description, self._backend.threads)
+            self.form = "q8" if self.stored else asked or backend.default_formats[drafts]
+        self.weight_format = self.stored.name if self.stored else self.form
+        self.states = backend.state_budget(config)
+        self.weight_bytes = backend.model_bytes(self) + (self.states.bytes if self.states else 0)
 
     @cached_property
-    def _weights(self) -> Weights:
-        return text_weights(self._checkpoint.open_weights())
+    def weights(self) -> Weights:
+        return text_weights(self.checkpoint.open_weights())
+
+    def ends(self) -> EmbeddingAndHead:
+        return self.config.tables(self.weights)
+
+    def bytes_per_token(self, captures: Sequence[int]) -> int:
+        return self._backend.bytes_per_token(self.config, len(captures))
+
+    def load(self, cache_tokens: int, captures: Sequence[int]) -> TargetRunner:
+        self.ends()  # fetches the weights, which has a progress line of its own
+        self._backend.options.progress(f"Loading {self.checkpoint.name}")
+        return self._backend.load_model(self, cache_tokens, captures)
+
+    def image_reader(self) -> ImageReader | None:
+        if not has_causal_images(self.checkpoint.config):
+            return None
+        return EmbeddingImageReader(self.checkpoint.description, self._backend.threads)
 
 
 def _float_format(tensor: Tensor) -> Quantization:

@@ -1,15 +1,17 @@
 """Chooses a back end: the one that was named, or else the first that does not refuse the model."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 from foredraft.backends.backend import Backend, BackendOptions
+from foredraft.backends.hardware import may_have_gpu
 from foredraft.backends.native.backend import NativeBackend
 from foredraft.backends.native.packing import WEIGHT_FORMATS
 from foredraft.cache.store import Store
 from foredraft.checkpoints.checkpoint import Description
-from foredraft.errors import InputError, has_modules, require_extra
+from foredraft.errors import BackendRefusal, InputError, has_modules, require_extra
 from foredraft.models.multimodal import has_causal_images
 from foredraft.models.registry import has_family, unimplemented
 
@@ -52,7 +54,20 @@ def check_backend(name: str) -> None:
         raise InputError(f"backend must be one of {', '.join(names)}, not {name!r}")
 
 
+def _cuda_refuses(job: Job) -> str | None:
+    """Where there is a GPU, the other reasons are found as it loads, and the user is told of them."""
+    device = job.options.device
+    if not may_have_gpu() or not str(device or "cuda").startswith("cuda"):
+        return "no GPU"
+    return _exact_refuses(job)
+
+
 def _native_refuses(job: Job) -> str | None:
+    device = job.options.device
+    return _exact_refuses(job) or (None if device in (None, "cpu") else f"device {device!r}")
+
+
+def _exact_refuses(job: Job) -> str | None:
     model, options = job.model, job.options
     if not has_family(model.config):
         return f"a model of type {model.config.get('model_type')!r}"
@@ -64,10 +79,26 @@ def _native_refuses(job: Job) -> str | None:
         return f"this model ({problem})"
     if job.torch_only_draft:
         return job.torch_only_draft
-    if options.device not in (None, "cpu"):
-        return f"device {options.device!r}"
     formats = options.weights, options.draft_weights
     return next((form for form in formats if form in ("float32", "float16", "bfloat16")), None)
+
+
+def _open_cuda(options: BackendOptions, store: Store | None, reason: str) -> Backend:
+    if not may_have_gpu():
+        raise BackendRefusal("this machine has no NVIDIA driver")
+    if missing := [module for module in ("torch", "triton") if not has_modules(module)]:
+        remedy = (
+            'run `pip install "foredraft[cuda]"`' if sys.platform == "linux" else "Triton runs only on Linux"
+        )
+        raise BackendRefusal(f"it needs {' and '.join(missing)}; {remedy}")
+    for name, value in (("weights", options.weights), ("draft_weights", options.draft_weights)):
+        if value not in (None, "bf16", "q8"):
+            raise BackendRefusal(f"its {name} must be bf16 or q8, not {value!r}")
+    if options.kv_cache != "f16":
+        raise BackendRefusal(f"its kv_cache must be f16, not {options.kv_cache!r}")
+    from foredraft.backends.cuda import backend, gpu  # PyTorch is slow to import
+
+    return backend.CudaBackend(options, gpu.open_gpu(options.device), bool(store))
 
 
 def _open_torch(options: BackendOptions, store: Store | None, reason: str) -> Backend:
@@ -91,6 +122,7 @@ class _Candidate(NamedTuple):
 
 
 BACKENDS = {
+    "cuda": _Candidate(_cuda_refuses, _open_cuda),
     "native": _Candidate(_native_refuses, lambda options, store, reason: NativeBackend(options, store)),
     "torch": _Candidate(lambda job: None, _open_torch),  # transformers' own models, as the last resort
 }

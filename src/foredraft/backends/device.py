@@ -66,6 +66,8 @@ class Device(Protocol[Value]):
     def zeros(self, size: int) -> Array:
         """A vector of floats."""
 
+    def empty(self, size: int) -> Array: ...
+
     def scores(self, logits: Array) -> Scores: ...
 
     def clustered_output(self, output: Tensor, clusters: Ids) -> Callable[[Array, Ids], Array]:

@@ -200,6 +200,7 @@ class ShapeTracer:
         self.matrices: list[tuple[int, int, bool]] = []
         self.mixtures: list[tuple[MixtureSpec, int]] = []  # with the weights of one expert
         self.deltas: list[DeltaSpec] = []
+        self.tables: list[tuple[int, ...]] = []  # that layers look tokens up in
         self.operations: set[str] = set()  # the others that hold weights
 
     def linear(self, weights: Sequence[Tensor], biases: object = (), *, sensitive: bool = False) -> None:
@@ -212,6 +213,9 @@ class ShapeTracer:
 
     def gated_delta(self, spec: DeltaSpec, *weights: Tensor) -> None:
         self.deltas.append(spec)
+
+    def lookup(self, table: Tensor) -> None:
+        self.tables.append(table.shape)
 
     def weights_read(self, rows: int) -> float:
         """How many weights a pass reads, if its rows choose their experts independently."""

@@ -3,22 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import astuple
 
-from foredraft.backends.backend import BackendOptions, ExactBackend
+from foredraft.backends.backend import BackendOptions, ExactBackend, FamilyModel
 from foredraft.backends.hardware import memory_limit
 from foredraft.backends.native import _kernels
 from foredraft.backends.native.device import NativeDevice
 from foredraft.backends.native.identity import describe_files, identity_of
-from foredraft.backends.native.kv_cache import KVCache, bytes_per_token, check_cache_format
+from foredraft.backends.native.kv_cache import bytes_per_token, check_cache_format
 from foredraft.backends.native.ops import NativeOps
 from foredraft.backends.native.packing import check_weight_format, matrix_bytes
 from foredraft.backends.native.processor import open_processor
-from foredraft.backends.runners.recurrent import RecurrentTarget, StateBudget, state_budget
 from foredraft.backends.runners.target import TargetRunner
 from foredraft.cache.store import Store
-from foredraft.checkpoints.checkpoint import Checkpoint
-from foredraft.checkpoints.weights import Weights
 from foredraft.errors import InputError
 from foredraft.models.family import ModelConfig
+from foredraft.models.ops import DeltaSpec
 
 
 class NativeBackend(ExactBackend):
@@ -40,38 +38,26 @@ class NativeBackend(ExactBackend):
     def memory(self) -> int:
         return memory_limit()
 
-    def matrix_bytes(self, outputs: int, inputs: int, sensitive: bool, weight_format: str) -> int:
-        return matrix_bytes(outputs, inputs, sensitive, weight_format)
-
-    def other_bytes(self, config: ModelConfig) -> int:
-        return self._state_budget(config).bytes if config.shapes.deltas else 0
+    def model_bytes(self, model: FamilyModel) -> int:
+        matrices = model.config.matrices()
+        if model.stored:
+            return int(sum(outputs * inputs for outputs, inputs, _ in matrices) * model.stored.bits / 8)
+        return sum(matrix_bytes(*matrix, model.form) for matrix in matrices)
 
     def bytes_per_token(self, config: ModelConfig, captures: int) -> int:
         return bytes_per_token(config, captures)
 
-    def load_model(
-        self,
-        checkpoint: Checkpoint,
-        config: ModelConfig,
-        weights: Weights,
-        weight_format: str,
-        cache_tokens: int,
-        captures: Sequence[int],
-    ) -> TargetRunner:
-        files = describe_files(tensor.path for tensor in weights.tensors.values()) if self._store else []
-        arguments = self.device, config, weights, weight_format, cache_tokens, captures
-        if config.shapes.deltas:
-            target: TargetRunner = RecurrentTarget(self._state_budget(config), *arguments)
-        else:
-            target = TargetRunner(*arguments)
-        assert isinstance(target.cache, KVCache) and isinstance(target.ops, NativeOps)
+    def delta_floats(self, spec: DeltaSpec) -> tuple[int, int]:
+        return _kernels.GatedDelta(*astuple(spec)).layer_floats()
+
+    def load_model(self, model: FamilyModel, cache_tokens: int, captures: Sequence[int]) -> TargetRunner:
+        files = (
+            describe_files(tensor.path for tensor in model.weights.tensors.values()) if self._store else []
+        )
+        target = super().load_model(model, cache_tokens, captures)
+        assert isinstance(target.ops, NativeOps)
         target.weight_bytes = target.ops.packer.arena.used
         if self._store:
-            settings = checkpoint.config, config.kv_cache, weight_format, tuple(captures)
+            settings = model.checkpoint.config, model.config.kv_cache, model.form, tuple(captures)
             target.persist(self._store, identity_of(target, files, self.isa, *settings))
         return target
-
-    def _state_budget(self, config: ModelConfig) -> StateBudget:
-        layers = config.shapes.deltas
-        state, record = _kernels.GatedDelta(*astuple(layers[0])).layer_floats()
-        return state_budget(len(layers) * state, len(layers) * record, self.memory())

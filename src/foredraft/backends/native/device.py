@@ -37,6 +37,9 @@ class NativeDevice:
     def zeros(self, size: int) -> Floats:
         return reserve(4 * size).view(np.float32) if size > 1 << 20 else np.zeros(size, np.float32)
 
+    def empty(self, size: int) -> Floats:
+        return np.empty(size, np.float32)
+
     def scores(self, logits: Floats) -> "_Scores":
         return _Scores(self.processor, logits)
 

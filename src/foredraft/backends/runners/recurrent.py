@@ -34,9 +34,8 @@ class RecurrentTarget(TargetRunner):
     def __init__(self, budget: StateBudget, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.max_states = self.max_snapshots = budget.states
-        zeros = self.device.zeros
         self.recurrent = RecurrentStates(
-            partial(zeros, budget.state_floats), partial(zeros, budget.record_floats)
+            partial(self.device.zeros, budget.state_floats), partial(self.device.empty, budget.record_floats)
         )
 
     def _run(self, batch: Batch) -> Array:

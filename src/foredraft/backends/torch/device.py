@@ -51,6 +51,8 @@ class TorchDevice:
     def zeros(self, size: int) -> torch.Tensor:
         return torch.zeros(size, device=self._device)
 
+    empty = zeros
+
     def scores(self, logits: torch.Tensor) -> TorchScores:
         return TorchScores(logits)
 

@@ -4,6 +4,7 @@ A row's token never depends on the other rows: the only sum is of integers, and 
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -12,14 +13,26 @@ from foredraft.decoding.sampler import Filters
 
 _UNIT = 2.0**40  # the mass of the likeliest token. Eight million such tokens fit in 63 bits.
 
+Ranked = tuple[torch.Tensor, torch.Tensor]  # each row's best logits and their ids, with ties to the lowest id
 
-def sample(logits: torch.Tensor, keys: torch.Tensor, filters: Filters) -> torch.Tensor:
+
+def rank(logits: torch.Tensor, count: int) -> Ranked:
+    values, ids = logits.sort(dim=1, descending=True, stable=True)
+    return values[:, :count], ids[:, :count]
+
+
+def sample(
+    logits: torch.Tensor,
+    keys: torch.Tensor,
+    filters: Filters,
+    rank: Callable[[torch.Tensor, int], Ranked] = rank,
+) -> torch.Tensor:
     """A token for each row, or -1 where its best logit is not finite. `keys` are the rows' noise keys."""
     temperature, top_k, top_p, min_p = filters
     peak = logits.amax(1, keepdim=True).double()
     most = top_k if top_k and top_k > 0 else None
     if most or top_p < 1:
-        logits, ids = (x[:, :most] for x in logits.sort(dim=1, descending=True, stable=True))
+        logits, ids = rank(logits, most or logits.shape[1])
     else:
         ids = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
     # Dividing by a number would multiply by its reciprocal, which a tiny temperature overflows.

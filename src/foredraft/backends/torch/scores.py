@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from foredraft.backends.torch.sampling import sample, signed
+from foredraft.backends.torch.sampling import Ranked, rank, sample, signed
 from foredraft.decoding.sampler import Draw, Filters, SamplingScores
 
 Ids = NDArray[np.int64]
@@ -29,9 +29,9 @@ class TorchScores:
 
     def top(self, rows: Sequence[int], k: int) -> tuple[Ids, Floats]:
         if k > _MOST_SHARED:
-            return _top(self.on_device[list(rows)], k)
+            return self._best(self.on_device[list(rows)], k)
         if k not in self._tops:
-            self._tops[k] = _top(self.on_device, k)
+            self._tops[k] = self._best(self.on_device, k)
         ids, values = self._tops[k]
         return ids[list(rows)], values[list(rows)]
 
@@ -39,8 +39,17 @@ class TorchScores:
         logits: Floats = self.on_device[row].float().cpu().numpy().copy()
         return logits
 
+    def _best(self, logits: torch.Tensor, k: int) -> tuple[Ids, Floats]:
+        found = logits.max(1, keepdim=True) if k == 1 else logits.topk(min(k, logits.shape[1]), sorted=False)
+        # In one copy, since float32 holds any id exactly.
+        values, places = torch.stack([each.float() for each in found]).cpu().numpy()
+        if k > 1:
+            order = np.lexsort((places, -values))
+            places, values = np.take_along_axis(places, order, 1), np.take_along_axis(values, order, 1)
+        return places.astype(np.int64), values
 
-class _Sampling(TorchScores, SamplingScores):
+
+class DeviceSampling(TorchScores, SamplingScores):
     def __init__(self, logits: torch.Tensor) -> None:
         super().__init__(logits)
         self._drawn: dict[Draw, int] = {}
@@ -60,19 +69,11 @@ class _Sampling(TorchScores, SamplingScores):
     def _sample(self, draws: Sequence[Draw]) -> torch.Tensor:
         asked = torch.tensor([[draw.row for draw in draws], [signed(draw.noise_key) for draw in draws]])
         rows, keys = asked.to(self.on_device.device, non_blocking=True)
-        return sample(self.on_device[rows], keys, draws[0].filters)
+        return sample(self.on_device[rows], keys, draws[0].filters, self._rank)
+
+    def _rank(self, logits: torch.Tensor, count: int) -> Ranked:
+        return rank(logits, count)
 
 
 def target_scores(logits: torch.Tensor) -> TorchScores:
-    return _Sampling(logits) if logits.device.type in SAMPLING_DEVICES else TorchScores(logits)
-
-
-def _top(logits: torch.Tensor, k: int) -> tuple[Ids, Floats]:
-    found = logits.max(1, keepdim=True) if k == 1 else logits.topk(min(k, logits.shape[1]), sorted=False)
-    values, places = (
-        torch.stack([each.float() for each in found]).cpu().numpy()
-    )  # float32 holds any id exactly
-    if k > 1:
-        order = np.lexsort((places, -values))
-        places, values = np.take_along_axis(places, order, 1), np.take_along_axis(values, order, 1)
-    return places.astype(np.int64), values
+    return DeviceSampling(logits) if logits.device.type in SAMPLING_DEVICES else TorchScores(logits)

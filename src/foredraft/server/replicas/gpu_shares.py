@@ -7,7 +7,7 @@ from typing import Any
 
 from foredraft.errors import InputError
 
-_TORCH_WEIGHTS = (None, "bf16", "bfloat16", "float16", "float32")
+_GPU_WEIGHTS = (None, "bf16", "q8", "bfloat16", "float16", "float32")
 
 
 def only_visible(device: str | None, visible: str | None, cluster: str | None) -> str | None:
@@ -41,7 +41,7 @@ def gpu_share(arguments: Mapping[str, Any], replicas: int, gpus: float, cluster:
         device
         or not whole
         or arguments["backend"] == "native"
-        or any(arguments[name] not in _TORCH_WEIGHTS for name in ("weights", "draft_weights"))
+        or any(arguments[name] not in _GPU_WEIGHTS for name in ("weights", "draft_weights"))
     ):
         return 0
     return (10_000 // math.ceil(replicas / whole)) / 10_000  # Ray counts in ten-thousandths

@@ -1,0 +1,168 @@
+"""The check at load. Where a compiler or a GPU does not do what the kernels assume, the back end refuses."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from foredraft.backends.backend import ExactBackend, FamilyModel
+from foredraft.backends.batch import Batch
+from foredraft.backends.cuda.gpu import Gpu
+from foredraft.backends.cuda.scores import CudaScores
+from foredraft.backends.device import Input
+from foredraft.backends.runners.target import TargetRunner
+from foredraft.cache.pages import PAGE_SLOTS, PagedSequence
+from foredraft.cache.recurrent import Plan, Step
+from foredraft.checkpoints.tensor import FLOATS, LoadedTensor, Tensor
+from foredraft.decoding.protocols import Rows
+from foredraft.errors import BackendRefusal
+from foredraft.models.family import NO_ATTENTION, AttentionSpec
+from foredraft.models.ops import DeltaSpec, Expert, MixtureSpec
+
+_PRIVATE = -1  # a cache_salt under which nothing is kept
+_TOLERANCE = (
+    0.05  # of a row's length. The two sides round inputs differently, to about 0.01; a fault gives 1.
+)
+_OP_ROWS, _WIDTH = 70, 64
+
+
+def check_rows(target: TargetRunner, gpu: Gpu) -> None:
+    """The model's rows must have the same bits in every bucket, replayed or not, in a tree and in a batch."""
+    sizes = sorted({min(rows, (target.cache.pages - 1) * PAGE_SLOTS) for rows in gpu.tuning.buckets})
+    tokens = [(row + 1) * 7919 % target.vocab_size for row in range(sizes[-1])]
+
+    def bits(*batch: Rows[PagedSequence]) -> torch.Tensor:
+        scores = target.extend(batch)
+        assert isinstance(scores, CudaScores)
+        if scores.on_device[:1].argmax(1).tolist() != scores.top([0], 1)[0][0].tolist():
+            raise BackendRefusal("its check failed: a row's best token differs from PyTorch's")
+        return scores.on_device.view(torch.int32)
+
+    def require(found: torch.Tensor, rows: Sequence[int] | slice, what: str) -> None:
+        if not torch.equal(found, expected[rows]):
+            raise BackendRefusal(f"its check failed: {what} differs from the same rows in a whole prompt")
+
+    with _opened(target, len(tokens)) as sequence, _without_graphs(gpu):
+        expected = bits(Rows.chain(sequence, tokens, range(len(tokens)))).clone()
+
+    # Each pass runs to the end of the tokens, and keeps those that the next smaller one does not run again.
+    with _opened(target, len(tokens)) as sequence:
+        for size, smaller in zip(sizes[::-1], [*sizes[-2::-1], 0], strict=True):
+            found = bits(Rows(sequence, tokens[-size:], range(-1, size - 1), range(size)))
+            require(found, slice(-size, None), f"a pass of {size} rows")
+            target.keep(sequence, range(size - smaller))
+
+    trunk = min(gpu.tuning.tile - 2, len(tokens) - 4)  # so that the tree crosses into the next tile
+    with _opened(target, trunk + 7) as sequence, _opened(target, 2) as other:
+        target.extend([Rows.chain(sequence, tokens[:trunk])])
+        target.keep(sequence, range(trunk))
+        drafts = [draft for token in tokens[trunk : trunk + 3] for draft in (0, token)]  # a wrong one first
+        tree = Rows(sequence, drafts, [-1, -1, 1, 1, 3, 3], path := [1, 3, 5])
+        found = bits(Rows.chain(other, tokens[:2], [1]), tree)
+        require(found, [1, trunk, trunk + 1, trunk + 2], "a tree in a batch")
+        target.keep(sequence, path)
+        require(
+            bits(Rows.chain(sequence, [tokens[trunk + 3]], [0])), [trunk + 3], "the row after a kept branch"
+        )
+
+
+def check_ops(model: FamilyModel, ours: ExactBackend, cpu: ExactBackend, gpu: Gpu) -> None:
+    """Each kind of operation and of weights that the model has must agree with the CPU's kernels."""
+    count = min(_OP_ROWS, gpu.tuning.buckets[-1])
+
+    def run(backend: ExactBackend, build: _Build, inputs: Sequence[Input], about: object) -> Any:
+        device, spec = backend.device, about if isinstance(about, AttentionSpec) else NO_ATTENTION
+        cache = device.kv_cache(replace(model.config, attention=(spec,)), 3)
+        function = build(device.ops(model.form), cache)
+        program = device.compile(lambda *values: [function(*values)], *inputs, cache=cache)
+        batch = Batch([Rows.chain(PagedSequence(pages=[2, 0, 1]), [row % _WIDTH for row in range(count)])])
+        if isinstance(about, DeltaSpec):
+            state = device.zeros(backend.delta_floats(about)[0])
+            batch.delta_steps = [Plan([state], [Step(row, None, 0, 0) for row in range(count)])]
+        place = np.asarray if backend is cpu else lambda x: torch.from_numpy(x).to(gpu.device)
+        given = [
+            place(_random(count, x, seed=seed).floats()) if isinstance(x, int) else batch.tokens
+            for seed, x in enumerate(inputs)
+        ]
+        return torch.as_tensor(program(*given, batch=batch)[0]).cpu().numpy()
+
+    with _without_graphs(gpu):
+        for name, build, inputs, about in _cases(model):
+            found, expected = (run(backend, build, inputs, about) for backend in (ours, cpu))
+            error, length = (np.linalg.norm(x, axis=1) for x in (found - expected, expected))
+            print("MARGIN", name, (error / np.maximum(length, length.mean())).max())
+            if not (error <= _TOLERANCE * np.maximum(length, length.mean())).all():
+                raise BackendRefusal(f"its check failed: {name} differs from the CPU's")
+
+
+_Build = Callable[[Any, Any], Callable[..., Any]]  # from a device's ops and its KV cache to a function
+_Case = tuple[str, _Build, Sequence[Input], object]  # with a name, its inputs, and any spec that it is of
+
+
+def _cases(model: FamilyModel) -> Iterator[_Case]:
+    shapes, tensors = model.config.shapes, model.weights.tensors.values()
+    matrices = [x for x in tensors if len(x.shape) == 2 and min(x.shape) >= _WIDTH]
+    matrices.sort(key=lambda x: -x.stored_bytes)  # so that each type's smallest stands for it
+    if model.vocab_size >= _WIDTH:
+        yield "the embedding", lambda *_: lambda x: x, [model.ends().embedding.rows(np.arange(_WIDTH))], None
+    yield from map(_product, {x.dtype: x for x in matrices if x.quantized or x.dtype in FLOATS}.values())
+    yield from map(_attention, dict.fromkeys(spec for spec in model.config.attention if spec.stores))
+    yield from (_mixture(spec) for spec, _ in shapes.mixtures[:1])
+    yield from map(_delta, shapes.deltas[:1])
+
+    def build(ops: Any, cache: Any) -> Callable[..., Any]:
+        norm = ops.rms_norm(_random(_WIDTH), 1e-6)
+        return lambda x, y: ops.sigmoid_gate(
+            y, ops.add(ops.swiglu(norm(x), y), ops.geglu(x, ops.soft_cap(y, 2)))
+        )
+
+    yield "a norm with activations", build, [_WIDTH, _WIDTH], None
+
+
+def _product(tensor: Tensor) -> _Case:
+    rows = tensor.rows(np.arange(_WIDTH))
+    return f"a product with {tensor.dtype} weights", lambda ops, _: ops.linear([rows]), [rows.shape[1]], None
+
+
+def _attention(spec: AttentionSpec) -> _Case:
+    def build(ops: Any, cache: Any) -> Callable[..., Any]:
+        return lambda q, k, v: cache.attend(0, q, k, v, _random(spec.heads))
+
+    widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
+    return "attention", build, widths, replace(spec, window=min(spec.window, 50), scale=spec.head_dim**-0.5)
+
+
+def _mixture(spec: MixtureSpec) -> _Case:
+    small = replace(spec, experts=4, active=2, inner=_WIDTH)
+    matrices = [_random(_WIDTH, _WIDTH, seed=seed, spread=_WIDTH**-0.5) for seed in range(6)]
+    experts = [Expert(matrices[i : i + 2], matrices[i + 2]) for i in range(small.experts)]
+    return "a mixture of experts", lambda ops, _: ops.experts(experts, small), [_WIDTH, small.experts], None
+
+
+def _delta(spec: DeltaSpec) -> _Case:
+    heads = spec.value_heads
+    channels = 2 * spec.key_heads * spec.key_dim + heads * spec.value_dim
+    weights = _random(channels, 1, spec.taps), _random(heads, spread=0.1), _random(heads)
+    return "a gated-delta layer", lambda ops, _: ops.gated_delta(spec, *weights), [channels + 2 * heads], spec
+
+
+def _random(*shape: int, seed: int = 0, spread: float = 1) -> Tensor:
+    return LoadedTensor.of("random", np.random.default_rng(seed).normal(0, spread, shape).astype(np.float32))
+
+
+@contextmanager
+def _opened(target: TargetRunner, slots: int) -> Iterator[PagedSequence]:
+    sequence = target.open([], _PRIVATE)
+    target.reserve(sequence, slots)
+    yield sequence
+    target.release(sequence)
+
+
+@contextmanager
+def _without_graphs(gpu: Gpu) -> Iterator[None]:
+    before, gpu.uses_graphs = gpu.uses_graphs, False
+    yield
+    gpu.uses_graphs = before

@@ -1,0 +1,181 @@
+"""Paged attention over trees.
+
+A row's positions come in tiles, which are dealt in turn to a fixed number of splits. Each split takes its
+tiles in order, and the splits are then merged. A drafted row's ancestors are gathered to their positions,
+wherever their slots are. So how a row rounds depends only on what it sees.
+"""
+
+import triton
+import triton.language as tl
+
+from foredraft.backends.cuda.kernels.layout import (
+    ANCHOR,
+    BRANCH,
+    BRANCHES,
+    CACHE_STRIP,
+    DEPTH,
+    FIELDS,
+    HEADER,
+    PAGE,
+    PAGE_TABLE,
+    POSITION,
+    PREFIX,
+    ROPE,
+    ROWS,
+    SLOT,
+    TASK_COUNT,
+    TASKS,
+    TILE_COUNT,
+)
+from foredraft.backends.cuda.kernels.rowwise import load_planes
+
+UNSEEN = tl.constexpr(-1e30)  # a score, or the logarithm of a sum of weights
+
+
+@triton.jit
+def _in_cache(page, page_stride, slot, column):
+    within_page = column // CACHE_STRIP * (PAGE * CACHE_STRIP) + column % CACHE_STRIP
+    return page.to(tl.int64) * page_stride + slot % PAGE * CACHE_STRIP + within_page
+
+
+@triton.jit
+def _heads(x, norm, epsilon, row, head, count, dims, turn, DIM: tl.constexpr, PLANES: tl.constexpr):
+    """[head, dimension] in f16, after any norm. `turn` is each dimension's partner, cos and sin, or None."""
+    inside = (head < count) & (dims < DIM)
+    value = load_planes(x, row, head * DIM + dims, inside, PLANES)
+    if norm is not None:
+        scale = tl.rsqrt(tl.sum(value * value, 1) / DIM + epsilon)[:, None]
+        value = value * scale * tl.load(norm + dims, dims < DIM, 0.0)
+    if turn is not None:
+        partner = load_planes(x, row, head * DIM + turn[0], inside, PLANES)
+        if norm is not None:
+            partner = partner * scale * tl.load(norm + turn[0], dims < DIM, 0.0)
+        value = value * turn[1] + partner * turn[2]
+    # An infinite value would reach the rows that give it no weight, as NaN.
+    return tl.maximum(tl.minimum(value, 65504.0), -65504.0).to(tl.float16)
+
+
+@triton.jit
+def store(
+    plan, q, q_norm, q_epsilon, k, k_norm, k_epsilon, v, v_norm, v_epsilon, turns, amplitude,
+    queries, keys, values, page_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    Q_PLANES: tl.constexpr, K_PLANES: tl.constexpr, V_PLANES: tl.constexpr,
+    AT_ONCE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Normalises and rotates some of a row's queries, or some keys, which it stores with their values."""
+    row, dims = tl.program_id(0), tl.arange(0, BLOCK)[None, :]
+    if row >= tl.load(plan + ROWS):
+        return
+    record, turning = plan + HEADER + row * FIELDS, dims < 2 * PAIRS
+    partner = tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS)
+    pair, by_pair = tl.minimum(dims, partner), tl.load(record + ROPE)
+    position = tl.load(plan + by_pair + pair, turning & (by_pair > 0), 0).to(tl.float32, bitcast=True)
+    position = tl.where(by_pair > 0, position, tl.load(record + POSITION).to(tl.float32))
+    # Whole turns are taken off in float64, since float32 would blur a late position's angle.
+    turned = position.to(tl.float64) * tl.load(turns + pair, turning, 0.0)
+    angle = (turned - tl.floor(turned)).to(tl.float32) * 6.283185307179586
+    cos = tl.where(turning, tl.cos(angle) * amplitude, 1.0)
+    turn = partner, cos, tl.sin(angle) * tl.where(dims < PAIRS, -amplitude, amplitude)
+
+    FIRST_KEY: tl.constexpr = (HEADS + AT_ONCE - 1) // AT_ONCE * AT_ONCE
+    first = tl.program_id(1) * AT_ONCE
+    head = first + tl.arange(0, AT_ONCE)[:, None]
+    if HEADS > 0:  # noqa: SIM102 (the outer test is made when compiling)
+        if first < FIRST_KEY:
+            query = _heads(q, q_norm, q_epsilon, row, head, HEADS, dims, turn, DIM, Q_PLANES)
+            tl.store(queries + (row * HEADS + head) * DIM + dims, query, (head < HEADS) & (dims < DIM))
+    if KV_HEADS > 0:  # noqa: SIM102
+        if first >= FIRST_KEY:
+            kv_head, slot = head - FIRST_KEY, tl.load(record + SLOT)
+            page = tl.load(plan + tl.load(record + PAGE_TABLE) + slot // PAGE)
+            home = _in_cache(page, page_stride, slot, kv_head * DIM + dims)
+            key = _heads(k, k_norm, k_epsilon, row, kv_head, KV_HEADS, dims, turn, DIM, K_PLANES)
+            value = _heads(v, v_norm, v_epsilon, row, kv_head, KV_HEADS, dims, None, DIM, V_PLANES)
+            tl.store(keys + home, key, (kv_head < KV_HEADS) & (dims < DIM))
+            tl.store(values + home, value, (kv_head < KV_HEADS) & (dims < DIM))
+
+
+@triton.jit(do_not_specialize=["window"])
+def attend(
+    plan, queries, keys, values, page_stride, means, levels, window, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr,
+    SPLITS: tl.constexpr, QUERIES: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """For each query and split: the weighted mean of the values, and log2 of the weights' sum.
+
+    The programs take the jobs in turn, so one graph serves any number of them. plan.py describes the tasks.
+    """
+    SHARING: tl.constexpr = HEADS // KV_HEADS
+    lane, dims = tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :]
+    splits = tl.minimum(tl.load(plan + TILE_COUNT), SPLITS)
+    for job in range(tl.program_id(0), tl.load(plan + TASK_COUNT) * splits * KV_HEADS, tl.num_programs(0)):
+        kv_head, split = job % KV_HEADS, job // KV_HEADS % splits
+        task = plan + tl.load(plan + TASKS) + job // (KV_HEADS * splits) * 4
+        row = tl.load(task) + lane // SHARING
+        real, record = row <= tl.load(task + 1), plan + HEADER + row * FIELDS
+        end = tl.load(record + PREFIX, real, 0) + tl.load(record + DEPTH, real, 0)
+        if CAUSAL:
+            end = tl.minimum(end, tl.load(record + POSITION, real, 0) + 1)
+        start = tl.maximum(tl.minimum(tl.load(record + ANCHOR, real, 0) + 1 - window, end - 1), 0)
+        lowest = tl.min(tl.where(real, start, 1 << 30)) // TILE
+        query = row * HEADS + kv_head * SHARING + lane % SHARING
+        q = tl.load(queries + query[:, None] * DIM + dims, real[:, None] & (dims < DIM), 0.0)
+
+        peak, mass = tl.full((QUERIES,), UNSEEN, tl.float32), tl.zeros((QUERIES,), tl.float32)
+        total = tl.zeros((QUERIES, BLOCK), tl.float32)
+        for at in range(tl.load(task + 2), tl.load(task + 3), 4):
+            visit = plan + at
+            last = tl.load(visit + 1)  # the row whose keys they all read
+            visiting, leader = (row >= tl.load(visit)) & (row <= last), plan + HEADER + last * FIELDS
+            prefix, depth = tl.load(leader + PREFIX), tl.load(leader + DEPTH)
+            branch = plan + tl.load(plan + BRANCHES) + tl.load(leader + BRANCH)
+            page_table = plan + tl.load(leader + PAGE_TABLE)
+            low = tl.maximum(tl.load(visit + 2), lowest)
+            for tile in range(low + (split + SPLITS - low % SPLITS) % SPLITS, tl.load(visit + 3), SPLITS):
+                positions = tile * TILE + tl.arange(0, TILE)
+                exists, drafted = positions < prefix + depth, positions >= prefix
+                slots = tl.where(
+                    drafted, tl.load(branch + positions - prefix, exists & drafted, 0), positions
+                )
+                pages = tl.load(page_table + slots // PAGE, exists, 0)
+                homes = _in_cache(pages[:, None], page_stride, slots[:, None], kv_head * DIM + dims)
+                k = tl.load(keys + homes, exists[:, None] & (dims < DIM), 0.0)
+                v = tl.load(values + homes, exists[:, None] & (dims < DIM), 0.0)
+
+                seen = (positions[None, :] >= start[:, None]) & (positions[None, :] < end[:, None])
+                scores = tl.where(seen, tl.dot(q, tl.trans(k)) * scale, UNSEEN)
+                higher = tl.maximum(peak, tl.max(scores, 1))
+                weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+                added = tl.dot(weights.to(tl.float16), v, total * kept[:, None])
+                # A row that sees nothing here must stay as it would have been had it come alone.
+                sees = visiting & (tile * TILE < end) & ((tile + 1) * TILE > start)
+                total = tl.where(sees[:, None], added, total)
+                mass = tl.where(sees, mass * kept + tl.sum(weights, 1), mass)
+                peak = tl.where(sees, higher, peak)
+
+        place, used = query * SPLITS + split, mass != 0
+        tl.store(levels + place, tl.where(used, peak + tl.log2(mass), UNSEEN), real)
+        tl.store(means + place[:, None] * DIM + dims, total / mass[:, None], used[:, None] & (dims < DIM))
+
+
+@triton.jit
+def merge(
+    plan, means, levels, sinks, out, out_stride,
+    HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    split = tl.arange(0, SPLITS)
+    places = (row * HEADS + head) * SPLITS + split
+    written = (split < tl.load(plan + TILE_COUNT)) & (row < tl.load(plan + ROWS))
+    level = tl.load(levels + places, written, UNSEEN)
+    used = (level != UNSEEN)[:, None] & (dims < DIM)[None, :]
+    mean = tl.load(means + places[:, None] * DIM + dims[None, :], used, 0.0)
+    peak = tl.max(level)
+    weights = tl.exp2(level - peak)
+    mass = tl.sum(weights)
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head) * 1.4426950408889634 - peak)
+    tl.store(
+        out + row * out_stride + head * DIM + dims, tl.sum(weights[:, None] * mean, 0) / mass, dims < DIM
+    )

@@ -1,0 +1,181 @@
+"""The cuda back end's check at load, its refusals, and what `auto` does about them."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import edit_config, make_checkpoint
+from support.architectures import make_family
+from support.cuda import INTERPRETED, MINUTE, TUNING, load, use_gpu
+from support.families import make_variant
+
+from foredraft import Engine, InputError, Sampling
+from foredraft.backends import choice
+from foredraft.backends.backend import BackendOptions
+from foredraft.backends.cuda import backend, gpu, ops
+from foredraft.backends.cuda.matrix import Matrix
+from foredraft.backends.hardware import may_have_gpu
+from foredraft.checkpoints.checkpoint import Checkpoint, Description
+
+FEW_BUCKETS = replace(TUNING, programs=16, buckets=(1, 8))
+interpreted = pytest.mark.skipif(not INTERPRETED, reason="it makes up the GPU")
+
+
+@pytest.fixture(scope="module")
+def minute(tmp_path_factory):
+    make_checkpoint(folder := tmp_path_factory.mktemp("minute"), **MINUTE | {"hidden_size": 256})
+    return folder
+
+
+def test_a_sound_gpu_passes_the_check_and_auto_takes_it(minute, monkeypatch):
+    use_gpu(monkeypatch, FEW_BUCKETS, checked=True)
+    with Engine.load(minute, threads=1) as engine:
+        assert (engine.setup.backend, engine.setup.weights) == ("cuda", "bf16")
+        assert engine.target.page_counts()["free"] == engine.target.cache.pages
+
+
+def test_experts_and_gated_delta_layers_pass_it_too(tmp_path, monkeypatch):
+    use_gpu(monkeypatch, replace(TUNING, buckets=(1, 8)), checked=True)
+    delta = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_hidden_layers": 2}
+    make_variant(
+        tmp_path, "qwen3.5 with experts", **MINUTE | delta, layer_types=["linear_attention", "full_attention"]
+    )
+    assert load(tmp_path).setup.backend == "cuda"
+
+
+def test_a_planted_change_of_order_fails_the_check(minute, monkeypatch):
+    use_gpu(monkeypatch, FEW_BUCKETS, checked=True)
+    monkeypatch.setattr(backend, "check_ops", lambda *_: None)
+    multiply = Matrix.__call__
+
+    def split_only_for_one_row(matrix, x, residual=None):
+        matrix._planes = 2 if x.rows == 1 else 1
+        return multiply(matrix, x, residual)
+
+    monkeypatch.setattr(Matrix, "__call__", split_only_for_one_row)
+    with pytest.raises(InputError, match="check failed: a pass of 1 rows differs"):
+        load(minute)
+    with pytest.warns(UserWarning, match="check failed: a pass of 1 rows differs.*; using the CPU"):
+        engine = Engine.load(minute, threads=1)
+    assert engine.setup.backend == "native" and engine.generate("a", Sampling(max_tokens=1)).token_ids
+
+
+def test_a_graph_that_loses_a_kernel_fails_it(minute, monkeypatch):
+    found = use_gpu(monkeypatch, FEW_BUCKETS, checked=True)
+    monkeypatch.setattr(backend, "check_ops", lambda *_: None)
+    capture = found.capture
+    monkeypatch.setattr(found, "capture", lambda run: capture(run) if run.args != (1,) else lambda: None)
+    with pytest.raises(InputError, match="check failed: a pass of 1 rows differs"):
+        load(minute)
+
+
+def test_an_operation_that_is_wrong_for_all_rows_alike_fails_it(minute, monkeypatch):
+    use_gpu(monkeypatch, FEW_BUCKETS, checked=True)
+    monkeypatch.setattr(ops.CudaOps, "swiglu", lambda self, gate, up: self.geglu(up, gate))
+    with pytest.raises(InputError, match="check failed: a norm with activations differs from the CPU's"):
+        load(minute)
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (torch.OutOfMemoryError(), "ran out of memory"),
+        (RuntimeError("Failed to find\nC compiler"), "find C compiler"),
+    ],
+)
+def test_a_failure_while_loading_is_one_line(minute, monkeypatch, error, cause):
+    def fail(*arguments, **options):
+        raise error
+
+    use_gpu(monkeypatch).launch = fail
+    with pytest.raises(InputError, match=f"^the cuda back end cannot be used: .*{cause}.*$"):
+        load(minute)
+
+
+@interpreted
+def test_a_model_that_does_not_fit_takes_q8_and_then_the_cpu(tiny_copy, monkeypatch):
+    found = use_gpu(monkeypatch)
+    found.memory = 1 << 30
+    with pytest.raises(
+        InputError, match=r"needs 1.1 GB with a cache of 256 tokens, and the GPU has 1.1 GB free"
+    ):
+        load(tiny_copy)
+    with pytest.warns(UserWarning, match="the GPU has 1.1 GB free; using the CPU"):
+        assert Engine.load(tiny_copy, threads=1).setup.backend == "native"
+
+    edit_config(
+        tiny_copy, hidden_size=4096, intermediate_size=16384, num_hidden_layers=20
+    )  # 4 billion weights
+    found.memory = 7 << 30
+    with pytest.warns(UserWarning, match="does not fit the GPU in bf16"):
+        model = backend.CudaBackend(BackendOptions(), found).describe(Checkpoint(Description(tiny_copy)))
+    assert model.weight_format == "q8" and 4.5e9 < model.weight_bytes < 4.7e9
+
+
+def test_auto_keeps_the_guarantee_unless_asked_otherwise(tiny, tmp_path, monkeypatch):
+    use_gpu(monkeypatch)
+    assert Engine.load(tiny, device="cpu", threads=1).setup.backend == "native"
+    assert Engine.load(tiny, weights="float32", threads=1).setup.backend == "torch"
+    make_family(tmp_path, "gemma2")
+    assert Engine.load(tmp_path, threads=1).setup.backend == "torch"
+    for options in ({"weights": "q4"}, {"kv_cache": "q8"}):
+        with pytest.warns(UserWarning, match=f"its {next(iter(options))} must be .*; using the CPU"):
+            assert Engine.load(tiny, threads=1, **options).setup.backend == "native"
+    monkeypatch.setattr(choice, "has_modules", lambda *modules: "triton" not in modules)
+    with pytest.warns(UserWarning, match="it needs triton; .*; using the CPU"):
+        assert Engine.load(tiny, threads=1).setup.backend == "native"
+    with pytest.raises(InputError, match="it needs triton"):
+        load(tiny)
+
+
+@pytest.mark.parametrize(
+    ("built_for", "count", "major", "device", "cause"),
+    [
+        (None, 0, 0, None, "built without CUDA"),
+        ("13.0", 0, 0, None, "finds no GPU"),
+        ("13.0", 1, 7, None, "the T4 has compute capability 7.5"),
+        ("13.0", 1, 8, "cuda:1", "finds 1 GPUs"),
+        ("13.0", 1, 8, "mps", "runs on cuda or cuda:N"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_named(monkeypatch, built_for, count, major, device, cause):
+    card = SimpleNamespace(name="T4", major=major, minor=5)
+    monkeypatch.setattr(torch.version, "cuda", built_for)
+    answers = {
+        "is_available": count > 0,
+        "device_count": count,
+        "current_device": 0,
+        "get_device_properties": card,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    with pytest.raises(InputError, match=cause):
+        gpu.open_gpu(device)
+
+
+@pytest.mark.skipif(may_have_gpu(), reason="this machine has a driver")
+def test_with_no_driver_the_command_exits_with_one_line(tiny):
+    command = [sys.executable, "-m", "foredraft", "generate", "hi", "--model", tiny, "--backend", "cuda"]
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and line.endswith("this machine has no NVIDIA driver")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "shared_kb"), [(80, 163), (89, 99), (90, 227)])
+def test_every_variant_compiles_and_takes_the_same_instructions_in_every_bucket(capability, shared_kb):
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"TRITON_INTERPRET": "0"})
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len({kernel["kernel"] for kernel in kernels}) == 12
+    for kernel in kernels:
+        assert kernel["shared"] <= shared_kb * 1024 and not kernel["atomics"] and kernel["stack"] <= 256, (
+            kernel
+        )
