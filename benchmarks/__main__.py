@@ -16,7 +16,12 @@ from foredraft.jobs.bench.compare import BUNDLED
 FORMAT_VERSION = 1
 SECTIONS = {
     "passes": ("passes", "measure"),
+    "default": ("auto_draft", "measure_serve"),
+    "default-worst": ("auto_draft", "measure_worst"),
+    "default-small": ("auto_draft", "measure_small"),
+    "foreign": ("translation", "measure"),
     "cases": ("cases", "measure"),
+    "busy-core": ("busy_core", "measure"),
     "footprint": ("footprint", "measure"),
     "8b": ("footprint", "measure_8b"),
     "accuracy": ("accuracy", "measure"),
@@ -71,6 +76,9 @@ def main(
     llama_cpp: Annotated[Path | None, typer.Option(help="Where npm installed node-llama-cpp.")] = None,
     ollama: Annotated[Path | None, typer.Option(help="Ollama's program.")] = None,
     ik_bench: Annotated[Path | None, typer.Option(help="ik_llama.cpp's llama-bench program.")] = None,
+    foreign: Annotated[
+        tuple[Path, Path] | None, typer.Option(help="A GGUF vocabulary and a chat template.")
+    ] = None,
 ) -> None:
     if unknown := set(sections or ()) - set(SECTIONS):
         raise typer.BadParameter(f"no section is called {unknown.pop()}")
@@ -87,11 +95,12 @@ def main(
         llama_cpp,
         ollama,
         ik_bench,
+        foreign,
     )
     setup = {"cpu": cpu_name(), "isa": processor.isa, "threads": processor.threads, "prompts": prompts.name}
     out.mkdir(parents=True, exist_ok=True)
     needs = {"heads": head, "mtp": mtp, "release": release, "llama": llama_cpp, "families": llama_cpp}
-    needs |= {"low": ik_bench, "release-q4-k-m": release and gguf}
+    needs |= {"low": ik_bench, "release-q4-k-m": release and gguf, "foreign": release and foreign}
     possible = [name for name in SECTIONS if needs.get(name, needs.get(name.split("-")[0], True))]
     for section in sections or possible:
         path = out / f"{section}.json"

@@ -95,7 +95,9 @@ def worst_cases(options: Options, model: str, weights: str | None, repeats: int)
         "sixteen at once": ([sixteen] * repeats, greedy),
         "4,000 tokens, then five": ([[long]] * repeats, Sampling(0, max_tokens=5, ignore_eos=True)),
     }
-    return {"draft": engine.setup.draft} | {name: _request_speedup(engine, *case) for name, case in cases.items()}
+    return {"draft": engine.setup.draft} | {
+        name: _request_speedup(engine, *case) for name, case in cases.items()
+    }
 
 
 def measure_worst(options: Options) -> Result:

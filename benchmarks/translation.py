@@ -80,8 +80,14 @@ def gpt2_for_smollm2(release: Path, chats: Chats) -> Result:
 
 def smollm2_for_foreign(release: Path, vocabulary: Path, template: Path, chats: Chats) -> Result:
     pipeline = Vocabulary(read_header(vocabulary, vocabulary.name)).pipeline()
-    pipeline.add_special_tokens(["<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]"])  # Gemma's, Mistral's
-    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template.read_text(encoding="utf-8")}
+    pipeline.add_special_tokens(
+        ["<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]"]
+    )  # Gemma's, Mistral's
+    settings = {
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "chat_template": template.read_text(encoding="utf-8"),
+    }
     return replay(release, pipeline, settings, SMALL, chats)
 
 

@@ -1,10 +1,11 @@
 """Damages GGUF files and loads them. It is run as a program, so that its memory can be capped.
 
-Its arguments are a seed, a count, a scratch file, and the files as JSON: [[model, head or null], ...]. It prints
-a line of JSON for each try, which begins before the try does, so that a crash shows what caused it.
+Its arguments are a seed, a count, a scratch file, and the files as JSON: [[model, head or null], ...].
+It prints a line of JSON for each try. The line begins before the try does, so that a crash shows its cause.
 """
 
 import json
+import math
 import random
 import struct
 import sys
@@ -37,6 +38,7 @@ OTHER_KEYS = [
     "rope.scaling.factor", "rope.scaling.original_context_length", "attention.sliding_window",
     "attention.sliding_window_pattern", "attention.recurrent_layers", "attention.shared_kv_layers",
 ]  # fmt: skip
+OTHER_TENSORS = ["rope_freqs.weight", "d2t", "blk.0.attn_qkv.weight", "blk.0.ffn_gate_up_exps.weight"]
 
 
 def text(value):
@@ -106,17 +108,20 @@ class Original:
 
     def _damaged_entry(self, draw, name, shape, kind, offset):
         """Most of these keep the tensor's size, so that they pass the checks on offsets."""
-        other, size = draw.choice(self.tensors)[0], 1
-        for length in shape:
-            size *= length
-        return draw.choice([
-            (name, shape[::-1], kind, offset), (name, [size], kind, offset), (name, [*shape, 1], kind, offset),
-            (name, [1, *shape], kind, offset), (name, shape, 26, offset), (name, [2 * shape[0], *shape[1:]], 1, offset),
-            (name, shape, draw.randrange(42), offset), (name, [draw.choice(NUMBERS) for _ in shape], kind, offset),
-            (name, shape, kind, draw.choice(NUMBERS)), (f"mtp.layers.0.{name}", shape, kind, offset),
-            (name.replace("blk.0", "blk.9"), shape, kind, offset), (other.replace("blk.0", "blk.1"), shape, kind, offset),
-            (draw.choice(["rope_freqs.weight", "d2t", "blk.0.attn_qkv.weight", "blk.0.ffn_gate_up_exps.weight"]), shape, kind, offset),
-        ])  # fmt: skip
+        other = draw.choice(self.tensors)[0]
+        names = [f"mtp.layers.0.{name}", name.replace("blk.0", "blk.9"), other.replace("blk.0", "blk.1")]
+        shapes = [shape[::-1], [math.prod(shape)], [*shape, 1], [1, *shape]]
+        return draw.choice(
+            [
+                *((renamed, shape, kind, offset) for renamed in [*names, draw.choice(OTHER_TENSORS)]),
+                *((name, reshaped, kind, offset) for reshaped in shapes),
+                (name, [draw.choice(NUMBERS) for _ in shape], kind, offset),
+                (name, [2 * shape[0], *shape[1:]], gguf.GGMLQuantizationType.F16, offset),
+                (name, shape, gguf.GGMLQuantizationType.I32, offset),
+                (name, shape, draw.randrange(42), offset),
+                (name, shape, kind, draw.choice(NUMBERS)),
+            ]
+        )
 
 
 def attempt(model, head):
