@@ -152,7 +152,7 @@ def test_others_go_on_while_the_vision_tower_runs(loop, fails):
 
 
 def test_slow_grammars_take_turns_and_leave_others_every_round(roomy):
-    roomy.scheduler.max_pause = 0.4
+    roomy.scheduler.max_pause = 0.4  # a quarter is for grammars, so two of these run in a round
     slow, (plain,) = roomy.add("a", 50, n=8, regex="[a-z]{99}"), roomy.add("b", 50)
     roomy.step()
     for _ in range(8):

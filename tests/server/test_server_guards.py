@@ -223,6 +223,68 @@ def test_keys_and_salts_share_no_prefix_and_no_stored_response(server):
         assert [shared.send(path, headers={"x-api-key": key})[0] for key in ("other", KEY)] == [404, 200]
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "A secret. " * 20, "max_tokens": 40, "n": 2}),
+        ("/v1/completions", {"prompt": "A secret. " * 20, "max_tokens": 0, "echo": True, "logprobs": 1}),
+        ("/v1/responses", {"input": "A secret. " * 20, "max_output_tokens": 40}),
+        ("/v1/messages", {"messages": user("A secret. " * 20), "max_tokens": 40}),
+        ("/api/chat", {"messages": user("A secret. " * 20), "options": {"num_predict": 40}, "stream": False}),
+    ],
+)
+def test_without_cache_prompt_nothing_is_kept(tiny, tmp_path, path, body):
+    def leaves_a_trace(cache_prompt):
+        folder = tmp_path / str(cache_prompt)
+        engine = Engine.load(tiny, tiny, threads=1, history=True, cache_dir=folder)
+        before = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        with in_a_thread(engine) as server:
+            status, text = server.send(path, body | {"cache_prompt": cache_prompt})
+            assert status == 200, text
+            stored = server.send(f"/v1/responses/{json.loads(text).get('id')}")[0] == 200
+            wait_for(server.is_idle)
+            in_memory = bool(engine.target.entries)
+        engine.close()
+        on_disk = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()} != before
+        return in_memory, on_disk, stored
+
+    assert leaves_a_trace(True) == (True, True, path == "/v1/responses")
+    assert leaves_a_trace(False) == (False, False, False)
+
+
+def test_the_choices_of_a_request_give_a_newcomer_a_place(tiny_copy):
+    edit_config(tiny_copy, max_position_embeddings=16384)
+    engine = Engine.load(tiny_copy, threads=1, cache_tokens=500_000)
+    endless = ASKED | {"max_tokens": -1, "n": 16, "temperature": 1}
+    with in_a_thread(engine) as server:
+        hogs = [connect(server) for _ in range(2)]
+        for hog in hogs:
+            hog.request("POST", CHAT, json.dumps(endless), {"x-api-key": KEY})
+        wait_for(lambda: len(engine.core.scheduler.running) == engine.core.scheduler.max_batch)
+        assert server.send(CHAT, ASKED)[0] == 200
+        assert server.metric("foredraft_choices") == 32
+        for hog in hogs:
+            hog.close()
+
+
+def test_the_memory_of_open_requests_is_bounded_and_comes_back(server, gate, monkeypatch):
+    monkeypatch.setattr("foredraft.server.settings.REQUEST_MEMORY_SHARE", 0)
+    monkeypatch.setattr("foredraft.server.settings.LEAST_REQUEST_MEMORY", 4 << 20)
+    large = ASKED | {"user": "x" * 600_000}  # each byte of a body counts four times
+    with in_a_thread(server.engine) as small, ThreadPoolExecutor() as pool:
+        first = pool.submit(small.send, CHAT, large)
+        wait_for(lambda: small.metric("foredraft_choices"))
+        assert small.send(CHAT, large)[0] == 429
+        quick = pool.submit(small.send, CHAT, ASKED)
+        gate.set()
+        assert first.result()[0] == quick.result()[0] == 200
+        wordy = ASKED | {"n": 8, "max_tokens": 200, "logprobs": True, "top_logprobs": 20}
+        status, text = small.send(CHAT, wordy)
+        assert status == 400 and "request_too_large" in text
+        wait_for(small.is_idle)
+        assert small.send(CHAT, large)[0] == 200
+
+
 def test_clients_that_stall_are_dropped(tiny_copy, monkeypatch):
     monkeypatch.setattr("foredraft.server.settings.MAX_STALL_SECONDS", 1)
     edit_config(tiny_copy, max_position_embeddings=16384)

@@ -85,7 +85,7 @@ def _endpoint(server: Server, kind: type[Body]) -> Callable[[Request], Awaitable
     """FastAPI would parse the body on the event loop."""
 
     async def endpoint(request: Request) -> Response:
-        return ModelCall(server, kind, await receive_body(request.headers, request.receive))
+        return ModelCall(server, kind, await receive_body(request))
 
     return endpoint
 

@@ -61,7 +61,7 @@ class ModelCall(Response):
             response = await server.off_the_loop(partial(respond, model), size)
             if isinstance(response, Writer):
                 response.load_seconds = waited
-                await ResponseStream(server, response, request_log, size, send).run()
+                await ResponseStream(server, response, scope, size, send).run()
             else:
                 await response(scope, receive, send)
 

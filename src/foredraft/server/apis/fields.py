@@ -1,7 +1,6 @@
 """What the bodies of every API share, and what becomes of the fields that they do not declare."""
 
 import re
-import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar, get_args
 from urllib.parse import quote
@@ -174,7 +173,8 @@ class QueryBody(Body):
             template_arguments=arguments | self.chat_template_kwargs,
             speculation=self.speculation.model_dump(include=set(Drafting.model_fields), exclude_none=True),
             stream=self.stream,
-            cache_salt=self.cache_salt if self.cache_prompt else secrets.token_hex(16),
+            cache_salt=self.cache_salt,
+            private=not self.cache_prompt,
             **fields,
         )
 

@@ -153,7 +153,7 @@ class ResponsesWriter(Writer):
     ) -> None:
         super().__init__(model, query)
         self._client, self._messages = client, messages
-        self._store = client.store if body.store else None
+        self._store = client.store if body.store and not query.private else None
         self._tools = {own.function.name: own for own in tools}
         self._numbers = count()
         self._kind, self._index, self._texts = "", -1, list[str]()  # of the item that is being streamed

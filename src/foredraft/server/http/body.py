@@ -7,19 +7,21 @@ from typing import Any, TypeVar
 import anyio
 import numpy as np
 from pydantic import BaseModel, ValidationError
-from starlette.datastructures import Headers
-from starlette.types import Receive
+from starlette.requests import Request
 
 from foredraft.files import decode_text
 from foredraft.server import settings
 from foredraft.server.http.failures import ApiError
+from foredraft.server.http.request_memory import MemoryClaim
 
 Model = TypeVar("Model", bound=BaseModel)
 
 _UNION_LABELS = {"str", "int", "float", "bool", "constrained-str", "constrained-int", "constrained-float"}
+_BODY_COPIES = 4  # its bytes, their text, the parsed fields and the rendered prompt
 
 
-async def receive_body(headers: Headers, receive: Receive) -> bytes:
+async def receive_body(request: Request) -> bytes:
+    headers, claim = request.headers, MemoryClaim.of(request.scope)
     # `curl -d` does not say JSON, and may pass. A form on some other site may not.
     if "origin" in headers and not headers.get("content-type", "").lower().startswith("application/json"):
         raise ApiError(400, "a browser must send the body as application/json")
@@ -29,11 +31,12 @@ async def receive_body(headers: Headers, receive: Receive) -> bytes:
         raise too_large
     body, more = bytearray(), True
     with anyio.move_on_after(settings.MAX_STALL_SECONDS):
-        while more and (message := await receive())["type"] == "http.request":
-            body += message.get("body", b"")
+        while more and (message := await request.receive())["type"] == "http.request":
+            body += (piece := message.get("body", b""))
             more = message.get("more_body", False)
             if len(body) > settings.MAX_BODY_BYTES:
                 raise too_large
+            claim.add(_BODY_COPIES * len(piece))
     if more:
         raise ApiError(408, f"the whole body must arrive within {settings.MAX_STALL_SECONDS} seconds")
     return bytes(body)

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from foredraft.server.apis import error_response
 from foredraft.server.http.failures import ApiError
 from foredraft.server.http.request_log import RequestLog
+from foredraft.server.http.request_memory import RequestMemory
 from foredraft.server.settings import ServerSettings
 
 IGNORED_HEADER = "x-foredraft-ignored"
@@ -20,7 +21,7 @@ IGNORED_HEADER = "x-foredraft-ignored"
 class Guard:
     def __init__(self, app: ASGIApp, settings: ServerSettings, public_paths: Collection[str]) -> None:
         self._app, self._public_paths = app, public_paths
-        self._pseudonym = settings.pseudonym
+        self._pseudonym, self._memory = settings.pseudonym, RequestMemory()
         self._keys = [_digest(key.encode()) for key in settings.api_keys]
         self._origins, self._hosts = settings.allowed_origins, {own.lower() for own in settings.allowed_hosts}
 
@@ -50,7 +51,8 @@ class Guard:
         except ApiError as error:
             app = error_response(scope["path"], error)
         try:
-            await app(scope, receive, observed)
+            with self._memory.claim_for(scope):
+                await app(scope, receive, observed)
         finally:
             if not request_log.routine:
                 request_log.write_line(scope)

@@ -37,7 +37,7 @@ def add_routes(app: FastAPI) -> None:
 
     @app.post("/page/markdown", include_in_schema=False)
     async def markdown(request: Request) -> Response:
-        data = await receive_body(request.headers, request.receive)
+        data = await receive_body(request)
         async with one_at_a_time:
             blocks = await asyncio.to_thread(
                 lambda: render_blocks(validated(parse_object(data), _MarkdownBody).text)

@@ -52,6 +52,7 @@ class Query:
     n: int = 1
     stream: bool = False
     cache_salt: str = ""
+    private: bool = False  # whether nothing of it may be kept
 
     left_out: list[str] = field(default_factory=list)  # names for the header, added as the prompt is built
     ollama: ContextWindow | None = None  # on Ollama's routes, which also have Ollama's sampling defaults

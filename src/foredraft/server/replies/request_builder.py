@@ -1,6 +1,7 @@
 """Turns a query into the engine's requests, each with the choice that will read its reply."""
 
 import hashlib
+import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -27,12 +28,14 @@ from foredraft.text.reply_parser import ReplyParser
 _MOST_FIXED_SHARE = 0.9  # of the context, for an agent's instructions and tools; a summary needs the rest
 
 
-def tenant_of(client: bytes, cache_salt: str) -> int:
+def tenant_of(client: bytes, query: Query) -> int:
     """Requests share cached prefixes only if this number is the same. It is 0 with no key and no salt."""
-    if not client and not cache_salt:
+    if query.private:
+        return ~secrets.randbits(128)  # nothing is kept under a negative one
+    if not client and not query.cache_salt:
         return 0
-    digest = hashlib.sha256(hashlib.sha256(client).digest() + cache_salt.encode(errors="surrogatepass"))
-    return int.from_bytes(digest.digest()[:16])
+    salt = query.cache_salt.encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.sha256(hashlib.sha256(client).digest() + salt).digest()[:16])
 
 
 class RequestBuilder:
@@ -49,9 +52,10 @@ class RequestBuilder:
             if error.code == "context_length_exceeded" and error.param is None and query.tools:
                 self._refuse_if_compacting_cannot_help(query)
             raise
+        group = object()
         for request in filter(None, {own for choice in choices for own in (choice.request, choice.scoring)}):
             request.cache_salt ^= tenant
-            request.tenant = tenant
+            request.tenant, request.group = tenant, group
         return choices
 
     def chat_prompt(self, query: Query) -> ChatPrompt:

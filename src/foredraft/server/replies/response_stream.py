@@ -6,7 +6,7 @@ from functools import partial
 from itertools import groupby
 
 import anyio
-from starlette.types import Send
+from starlette.types import Scope, Send
 
 from foredraft.decoding.reply import Chunk, Reply
 from foredraft.decoding.request import Request
@@ -16,10 +16,12 @@ from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.encoding import json_pieces, next_block
 from foredraft.server.http.failures import ApiError
 from foredraft.server.http.request_log import RequestLog
+from foredraft.server.http.request_memory import MemoryClaim
 from foredraft.server.models.driver import Deliver
 from foredraft.server.models.server import Server
 from foredraft.server.replies.choices import Choice, ChoiceDelta
 from foredraft.server.replies.request_builder import tenant_of
+from foredraft.server.replies.sizes import prompt_bytes, reply_bytes
 
 _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
@@ -29,13 +31,11 @@ _FEW_LOGPROBS = 64  # a step with more is written on a worker thread
 
 
 class ResponseStream:
-    def __init__(
-        self, server: Server, writer: Writer, request_log: RequestLog, body_bytes: int, send: Send
-    ) -> None:
+    def __init__(self, server: Server, writer: Writer, scope: Scope, body_bytes: int, send: Send) -> None:
         self._send = send
         self._server, self._writer, self._query = server, writer, writer.query
-        self._request_log, self._body_bytes = request_log, body_bytes
-        self._tenant = tenant_of(request_log.client, writer.query.cache_salt)
+        self._request_log, self._memory = RequestLog.of(scope), MemoryClaim.of(scope)
+        self._body_bytes, self._tenant = body_bytes, tenant_of(self._request_log.client, writer.query)
         self._outcomes: asyncio.Queue[tuple[Choice, Chunk | BaseException]] = asyncio.Queue()
         self._ending, self._over, self._last_write = "disconnected", False, 0.0
 
@@ -56,6 +56,7 @@ class ResponseStream:
         with server.room_for(query.choices):
             prepare = partial(model.request_builder.choices, query, self._tenant)
             choices = self._writer.choices = await server.off_the_loop(prepare, self._body_bytes)
+            self._memory.add(prompt_bytes(choices))
             self._request_log.ignored = as_header([*self._request_log.ignored.split(","), *query.left_out])
             if query.dropped_messages:
                 self._request_log.notes["dropped_messages"] = query.dropped_messages
@@ -97,6 +98,15 @@ class ResponseStream:
         )
 
     def _queue(self, choice: Choice, outcome: Chunk | BaseException) -> None:
+        """A chunk is counted as it comes, since a slow client may leave many of them unsent."""
+        if self._over:
+            return
+        if isinstance(outcome, Chunk) and choice.request:
+            try:
+                self._memory.add(reply_bytes(outcome))
+            except ApiError as error:
+                self._server.driver.drop(self._writer.model, choice.request)
+                outcome, self._over = error, True
         self._outcomes.put_nowait((choice, outcome))
 
     async def _whole(self, choices: Sequence[Choice]) -> None:
