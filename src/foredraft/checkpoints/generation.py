@@ -6,7 +6,7 @@ from typing import Any
 from foredraft.errors import InputError
 
 # Ways of decoding that are not implemented, each with the value under which it does nothing.
-_ALWAYS = {
+_ALWAYS: dict[str, object] = {
     "begin_suppress_tokens": [], "constraints": [], "dola_layers": None, "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1, "exponential_decay_length_penalty": None, "force_words_ids": [],
     "forced_bos_token_id": None, "forced_eos_token_id": None, "guidance_scale": 1, "min_length": 0,

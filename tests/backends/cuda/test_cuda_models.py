@@ -42,7 +42,6 @@ def assert_exact_and_right(target, reference, tolerance):
     """A row has the same bits in a prompt, in a tree beside another sequence, and alone."""
     whole = prefill_logits(target, TOKENS)
     errors = row_errors(whole, reference_logits(reference, TOKENS))
-    print("errors", np.median(errors), errors.max())
     assert np.median(errors) < tolerance and errors.max() < 4 * tolerance
 
     main, other = target.open([]), target.open([])

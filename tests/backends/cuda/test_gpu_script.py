@@ -15,5 +15,4 @@ def test_it_makes_weights_checks_tunes_and_times(tmp_path, monkeypatch, capsys):
     shape |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     assert script["run_all"](tmp_path, shape, script["Sizes"](prompt=8, reply=3, repeats=1, read_bytes=4096))
     said = capsys.readouterr().out
-    print(said)
     assert said.count("the same ids") >= 12 and "Q4_K, as shipped" in said and "share of bandwidth" in said

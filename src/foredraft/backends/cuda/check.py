@@ -23,9 +23,8 @@ from foredraft.models.family import NO_ATTENTION, AttentionSpec
 from foredraft.models.ops import DeltaSpec, Expert, MixtureSpec
 
 _PRIVATE = -1  # a cache_salt under which nothing is kept
-_TOLERANCE = (
-    0.05  # of a row's length. The two sides round inputs differently, to about 0.01; a fault gives 1.
-)
+# Of a row's length. The two sides round inputs differently, to about 0.01; a fault gives 1.
+_TOLERANCE = 0.05
 _OP_ROWS, _WIDTH = 70, 64
 
 
@@ -93,7 +92,6 @@ def check_ops(model: FamilyModel, ours: ExactBackend, cpu: ExactBackend, gpu: Gp
         for name, build, inputs, about in _cases(model):
             found, expected = (run(backend, build, inputs, about) for backend in (ours, cpu))
             error, length = (np.linalg.norm(x, axis=1) for x in (found - expected, expected))
-            print("MARGIN", name, (error / np.maximum(length, length.mean())).max())
             if not (error <= _TOLERANCE * np.maximum(length, length.mean())).all():
                 raise BackendRefusal(f"its check failed: {name} differs from the CPU's")
 

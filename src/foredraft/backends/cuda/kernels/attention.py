@@ -33,13 +33,16 @@ UNSEEN = tl.constexpr(-1e30)  # a score, or the logarithm of a sum of weights
 
 
 @triton.jit
-def _in_cache(page, page_stride, slot, column):
+def _in_cache(page: tl.tensor, page_stride: tl.tensor, slot: tl.tensor, column: tl.tensor) -> tl.tensor:
     within_page = column // CACHE_STRIP * (PAGE * CACHE_STRIP) + column % CACHE_STRIP
     return page.to(tl.int64) * page_stride + slot % PAGE * CACHE_STRIP + within_page
 
 
 @triton.jit
-def _heads(x, norm, epsilon, row, head, count, dims, turn, DIM: tl.constexpr, PLANES: tl.constexpr):
+def _heads(
+    x: tl.tuple, norm: tl.tensor, epsilon: tl.tensor, row: tl.tensor, head: tl.tensor, count: tl.tensor,
+    dims: tl.tensor, turn: tl.tuple, DIM: tl.constexpr, PLANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """[head, dimension] in f16, after any norm. `turn` is each dimension's partner, cos and sin, or None."""
     inside = (head < count) & (dims < DIM)
     value = load_planes(x, row, head * DIM + dims, inside, PLANES)
@@ -57,12 +60,13 @@ def _heads(x, norm, epsilon, row, head, count, dims, turn, DIM: tl.constexpr, PL
 
 @triton.jit
 def store(
-    plan, q, q_norm, q_epsilon, k, k_norm, k_epsilon, v, v_norm, v_epsilon, turns, amplitude,
-    queries, keys, values, page_stride,
+    plan: tl.tensor, q: tl.tuple, q_norm: tl.tensor, q_epsilon: tl.tensor, k: tl.tuple, k_norm: tl.tensor,
+    k_epsilon: tl.tensor, v: tl.tuple, v_norm: tl.tensor, v_epsilon: tl.tensor, turns: tl.tensor,
+    amplitude: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, page_stride: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
-    Q_PLANES: tl.constexpr, K_PLANES: tl.constexpr, V_PLANES: tl.constexpr,
-    AT_ONCE: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    Q_PLANES: tl.constexpr, K_PLANES: tl.constexpr, V_PLANES: tl.constexpr, AT_ONCE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Normalises and rotates some of a row's queries, or some keys, which it stores with their values."""
     row, dims = tl.program_id(0), tl.arange(0, BLOCK)[None, :]
     if row >= tl.load(plan + ROWS):
@@ -98,10 +102,11 @@ def store(
 
 @triton.jit(do_not_specialize=["window"])
 def attend(
-    plan, queries, keys, values, page_stride, means, levels, window, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr,
-    SPLITS: tl.constexpr, QUERIES: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    plan: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, page_stride: tl.tensor,
+    means: tl.tensor, levels: tl.tensor, window: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr, SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """For each query and split: the weighted mean of the values, and log2 of the weights' sum.
 
     The programs take the jobs in turn, so one graph serves any number of them. plan.py describes the tasks.
@@ -161,9 +166,9 @@ def attend(
 
 @triton.jit
 def merge(
-    plan, means, levels, sinks, out, out_stride,
-    HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    plan: tl.tensor, means: tl.tensor, levels: tl.tensor, sinks: tl.tensor, out: tl.tensor,
+    out_stride: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     split = tl.arange(0, SPLITS)
     places = (row * HEADS + head) * SPLITS + split

@@ -12,10 +12,10 @@ from foredraft.backends.cuda.kernels.rowwise import NO_KEY, load_planes, ranking
 
 @triton.jit
 def choose(
-    plan, logits, scales, routes, shares,
+    plan: tl.tensor, logits: tl.tuple, scales: tl.tensor, routes: tl.tensor, shares: tl.tensor,
     EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, RENORMALISE: tl.constexpr, PLANES: tl.constexpr,
     BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A row's experts and their shares. A row that only fills the bucket gets -1, so no weights are read."""
     row, expert = tl.program_id(0), tl.arange(0, BLOCK)
     inside = expert < EXPERTS
@@ -33,7 +33,7 @@ def choose(
 
 
 @triton.jit
-def group(routes, members, CAPACITY: tl.constexpr, BLOCK: tl.constexpr):
+def group(routes: tl.tensor, members: tl.tensor, CAPACITY: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """Completes a pair's route, and lists it among its expert's `members`."""
     pair, pairs = tl.program_id(0), tl.num_programs(0)
     expert, rank, count = tl.load(routes + 3 * pair), 0, 0
@@ -49,8 +49,9 @@ def group(routes, members, CAPACITY: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def combine(
-    results, routes, shares, residual, residual_stride, out, width, ACTIVE: tl.constexpr, BLOCK: tl.constexpr
-):
+    results: tl.tensor, routes: tl.tensor, shares: tl.tensor, residual: tl.tensor, residual_stride: tl.tensor,
+    out: tl.tensor, width: tl.tensor, ACTIVE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """A row adds up its experts from the likeliest down."""
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, total = columns < width, tl.zeros((BLOCK,), tl.float32)

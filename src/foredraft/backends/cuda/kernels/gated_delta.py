@@ -15,7 +15,9 @@ TEMPORARIES = tl.constexpr(12)  # states that a tree may need: about the logarit
 
 
 @triton.jit
-def _input(x, row, record, columns, mask, PLANES: tl.constexpr):
+def _input(
+    x: tl.tuple, row: tl.tensor, record: tl.tensor, columns: tl.tensor, mask: tl.tensor, PLANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """From a row of the pass, which goes into its record if it has one, or else from the record."""
     recorded = record.to(tl.pointer_type(tl.float32)) + columns
     fresh = load_planes(x, row, columns, mask & (row >= 0), PLANES)
@@ -24,7 +26,7 @@ def _input(x, row, record, columns, mask, PLANES: tl.constexpr):
 
 
 @triton.jit
-def _convolve(past, newest, weights):
+def _convolve(past: tl.tensor, newest: tl.tensor, weights: tl.tensor) -> tl.tuple:
     """`past` is [channel, tap]. Returns it with the newest input shifted in, and the convolution's SiLU."""
     tap = tl.arange(0, TAPS)[None, :]
     shifted = tl.gather(past, tl.broadcast_to(tl.minimum(tap + 1, TAPS - 1), past.shape), 1)
@@ -34,7 +36,7 @@ def _convolve(past, newest, weights):
 
 
 @triton.jit
-def _share_of(state, offset, temporaries, SHARE: tl.constexpr):
+def _share_of(state: tl.tensor, offset: tl.tensor, temporaries: tl.tensor, SHARE: tl.constexpr) -> tl.tensor:
     """A plan gives a state's address or, below 0, a temporary state's number."""
     address = tl.where(state < 0, temporaries.to(tl.int64) + (-1 - state) * (4 * SHARE), state + 4 * offset)
     return address.to(tl.pointer_type(tl.float32))
@@ -42,10 +44,11 @@ def _share_of(state, offset, temporaries, SHARE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["layer"])
 def gated_delta(
-    plan, words, x, convolution, rates, biases, temporaries, out, layer,
-    KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    TILED: tl.constexpr, PLANES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, SHARE: tl.constexpr,
-):  # fmt: skip
+    plan: tl.tensor, words: tl.tensor, x: tl.tuple, convolution: tl.tensor, rates: tl.tensor,
+    biases: tl.tensor, temporaries: tl.tensor, out: tl.tensor, layer: tl.tensor, KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, TILED: tl.constexpr,
+    PLANES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, SHARE: tl.constexpr,
+) -> None:  # fmt: skip
     """`words` is the plan in 64-bit words. The last axis of the grid takes the sequences in turn."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
     head, dims, column = tl.program_id(0), tl.arange(0, KEYS), tl.arange(0, COLUMNS)

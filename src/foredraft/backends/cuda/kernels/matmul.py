@@ -7,15 +7,15 @@ from foredraft.backends.cuda.kernels.layout import FIELDS, HEADER, ROW_TILE, ROW
 
 
 @triton.jit
-def _half(bits):
+def _half(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)[:, None]
 
 
 @triton.jit
 def _unpack(
-    codes, scalings, tile, output, block: tl.constexpr,
+    codes: tl.tensor, scalings: tl.tensor, tile: tl.tensor, output: tl.tensor, block: tl.constexpr,
     BITS: tl.constexpr, ZERO: tl.constexpr, LEVELS: tl.constexpr,
-):  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """[output, input] for one block of a step. `tile` counts steps through the whole matrix."""
     if BITS == 16:
         weights = tl.load(codes + (tile * STRIP + output)[:, None] * 64 + tl.arange(0, 64)[None, :])
@@ -45,7 +45,10 @@ def _unpack(
 
 
 @triton.jit
-def _accumulate(totals, weights, x, x_stride, mask, lane, count, TILES: tl.constexpr):
+def _accumulate(
+    totals: tl.tuple, weights: tl.tensor, x: tl.tensor, x_stride: tl.tensor, mask: tl.tensor, lane: tl.tensor,
+    count: tl.tensor, TILES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """Every tile of rows takes a product of the same shape, and so the same instructions."""
     updated = ()
     for tile in tl.static_range(TILES):
@@ -57,10 +60,12 @@ def _accumulate(totals, weights, x, x_stride, mask, lane, count, TILES: tl.const
 
 @triton.jit(do_not_specialize=["rows", "steps", "share", "pairs_per_row"])
 def multiply(
-    x, x_stride, codes, scalings, bias, residual, residual_stride, out, out_stride, plane_stride,
-    rows, outputs, inputs, steps, share, routes, members, pairs_per_row,
-    BITS: tl.constexpr, ZERO: tl.constexpr, LEVELS: tl.constexpr, TILES: tl.constexpr, CAPACITY: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, x_stride: tl.tensor, codes: tl.tensor, scalings: tl.tensor, bias: tl.tensor,
+    residual: tl.tensor, residual_stride: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
+    plane_stride: tl.tensor, rows: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, steps: tl.tensor,
+    share: tl.tensor, routes: tl.tensor, members: tl.tensor, pairs_per_row: tl.tensor, BITS: tl.constexpr,
+    ZERO: tl.constexpr, LEVELS: tl.constexpr, TILES: tl.constexpr, CAPACITY: tl.constexpr,
+) -> None:  # fmt: skip
     """One strip of outputs, over one plane's `share` of the steps, for some tiles of rows.
 
     The weights are the left operand, so that few rows still fill the tensor cores' long side. With `routes`,
@@ -107,9 +112,10 @@ def multiply(
 
 @triton.jit
 def look_up(
-    plan, codes, scalings, out, out_stride, width,
-    BITS: tl.constexpr, ZERO: tl.constexpr, LEVELS: tl.constexpr, SKIPS_IMAGES: tl.constexpr,
-):  # fmt: skip
+    plan: tl.tensor, codes: tl.tensor, scalings: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
+    width: tl.tensor, BITS: tl.constexpr, ZERO: tl.constexpr, LEVELS: tl.constexpr,
+    SKIPS_IMAGES: tl.constexpr,
+) -> None:  # fmt: skip
     """One step of the matrix's rows for a tile of the plan's tokens."""
     BLOCK: tl.constexpr = 64 if BITS == 16 else 32
     BLOCKS: tl.constexpr = 1 if BITS == 16 else 4

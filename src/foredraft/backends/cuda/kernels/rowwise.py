@@ -7,7 +7,9 @@ NO_KEY = tl.constexpr(-(1 << 63))
 
 
 @triton.jit
-def load_planes(x, row, columns, mask, PLANES: tl.constexpr):
+def load_planes(
+    x: tl.tuple, row: tl.tensor, columns: tl.tensor, mask: tl.tensor, PLANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     addresses = x[0] + row * x[1] + columns
     total = tl.load(addresses, mask, 0.0)
     for plane in tl.static_range(1, PLANES):
@@ -16,15 +18,15 @@ def load_planes(x, row, columns, mask, PLANES: tl.constexpr):
 
 
 @triton.jit
-def sigmoid(x):
+def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(-x))
 
 
 @triton.jit
 def elementwise(
-    x, y, constant, out, out_stride, width,
+    x: tl.tuple, y: tl.tuple, constant: tl.tensor, out: tl.tensor, out_stride: tl.tensor, width: tl.tensor,
     FORMULA: tl.constexpr, X_PLANES: tl.constexpr, Y_PLANES: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
     a = load_planes(x, row, columns * 0 if FORMULA == "row_gate" else columns, inside, X_PLANES)
@@ -50,9 +52,9 @@ def elementwise(
 
 @triton.jit
 def rms_norm(
-    x, weight, epsilon, summed, out, out_stride,
-    WIDTH: tl.constexpr, PLANES: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    x: tl.tuple, weight: tl.tensor, epsilon: tl.tensor, summed: tl.tensor, out: tl.tensor,
+    out_stride: tl.tensor, WIDTH: tl.constexpr, PLANES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Of one run of WIDTH columns. If `x` has several planes, their sum goes to `summed`."""
     row, within = tl.program_id(0), tl.arange(0, BLOCK)
     columns, inside = tl.program_id(1) * WIDTH + within, within < WIDTH
@@ -64,7 +66,7 @@ def rms_norm(
 
 
 @triton.jit
-def ranking_keys(values, ids):
+def ranking_keys(values: tl.tensor, ids: tl.tensor) -> tl.tensor:
     """Distinct integers that sort as the floats do, with NaN first and ties going to the lowest id."""
     bits = tl.where(values == values, values.to(tl.int32, bitcast=True), 0x7FC00000)
     bits = tl.where(values == 0, 0, bits)
@@ -72,7 +74,9 @@ def ranking_keys(values, ids):
 
 
 @triton.jit(do_not_specialize=["stride", "width", "count"])
-def top_keys(x, stride, width, out, count, BLOCK: tl.constexpr):
+def top_keys(
+    x: tl.tensor, stride: tl.tensor, width: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """The `count` largest ranking keys in a block of a row's logits, or of its keys."""
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     keys = tl.load(x + row * stride + columns, columns < width, 0)
