@@ -19,9 +19,9 @@ from foredraft.drafters.translated.drafter import TranslatedDrafter
 from foredraft.models.heads.assistant import open_assistant, read_assistant_config, require_gemma4
 from foredraft.models.heads.dflash import open_dflash
 from foredraft.models.heads.dflash_config import read_dflash_config
-from foredraft.models.heads.eagle3_checkpoint import open_eagle3
+from foredraft.models.heads.eagle3 import open_eagle3
 from foredraft.models.heads.eagle3_config import read_eagle3_config
-from foredraft.models.heads.mtp_checkpoint import block_settings, has_own_layer, open_mtp, read_mtp_config
+from foredraft.models.heads.mtp import block_settings, has_own_layer, open_mtp, read_mtp_config
 from foredraft.models.registry import has_family, unimplemented
 
 
@@ -156,7 +156,7 @@ class _Assistant(DraftPlan):
         self._config = read_assistant_config(self._description.config, self._name, target)
         self.captures = self._config.captures
         self.weight_bytes = 2 * sum(
-            outputs * inputs for outputs, inputs, _ in self._config.decoder.matrices()
+            outputs * inputs for outputs, inputs, _ in self._config.decoder.shapes.matrices
         )
 
     def open(self, target: Loadable) -> None:

@@ -22,10 +22,10 @@ from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.tensor import DENSE_TYPES, Quantization, Tensor
 from foredraft.checkpoints.weights import Weights
 from foredraft.decoding.protocols import ImageReader, Target
-from foredraft.models.family import EmbeddingAndHead, ModelConfig
+from foredraft.models.family import EmbeddingAndHead, Ends, ModelConfig
 from foredraft.models.heads.assistant import AssistantCheckpoint
 from foredraft.models.heads.dflash import DFlashCheckpoint
-from foredraft.models.heads.head import Ends, HeadCheckpoint, Shape
+from foredraft.models.heads.head import HeadCheckpoint, Shape
 from foredraft.models.multimodal import has_causal_images, text_weights
 from foredraft.models.ops import DeltaSpec
 from foredraft.models.registry import read_config

@@ -14,7 +14,7 @@ from foredraft.checkpoints.tensor import DecodedTensor
 from foredraft.checkpoints.weights import Weights, has_safetensors, list_tensors
 from foredraft.errors import InputError
 from foredraft.files import read_settings
-from foredraft.models.registry import GGUF_LAYOUTS, family_of
+from foredraft.models.registry import GGUF_LAYOUTS, family_of, text_config
 from foredraft.text.chat_template import find_template
 from foredraft.text.tokenizer import Tokenizer
 
@@ -104,9 +104,8 @@ class Checkpoint:
             turn_end = give_template(self.tokenizer, chat_template)
         elif not self.tokenizer.has_chat_template:
             usual = description.family.chat_template if description.family else None
-            turn_end = give_usual_template(
-                self.tokenizer, source, usual(self.config) if callable(usual) else usual
-            )
+            usual = usual(text_config(self.config)) if callable(usual) else usual
+            turn_end = give_usual_template(self.tokenizer, source, usual)
 
         # Each of these may name an end-of-sequence token that the others lack, such as the end of a turn.
         named = [

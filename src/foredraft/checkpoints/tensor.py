@@ -90,6 +90,10 @@ class Tensor:
         shape = (len(rows), *self.shape[1:])
         return LoadedTensor(self.name, self.path, 0, self.dtype, shape, np.asarray(self.mapped()[rows]))
 
+    def pick(self, rows: NDArray[np.intp]) -> "Tensor":
+        """Like `rows`, but they are read only when they are asked for."""
+        return self.derive(lambda: self.mapped()[rows], shape=(len(rows), *self.shape[1:]))
+
     def part(self, index: int, name: str) -> "Tensor":
         """One of a stack of matrices, such as an expert, without reading it."""
         offset = self.offset + index * (self.stored_bytes // self.shape[0])

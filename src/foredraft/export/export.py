@@ -13,7 +13,7 @@ from foredraft.errors import InputError, require_extra
 from foredraft.export.destination import check_destination
 from foredraft.export.layouts import dense, specforge_files, speculators_files
 from foredraft.export.probe import Probe
-from foredraft.models.heads.eagle3_checkpoint import EMBEDDING, Eagle3Checkpoint, open_eagle3
+from foredraft.models.heads.eagle3 import EMBEDDING, Eagle3Checkpoint, open_eagle3
 from foredraft.models.heads.eagle3_config import read_eagle3_config
 from foredraft.models.multimodal import text_weights
 from foredraft.models.registry import read_config

@@ -17,7 +17,7 @@ from foredraft.errors import InputError
 from foredraft.export.layouts import refuse_traits
 from foredraft.files import read_text
 from foredraft.models.family import AttentionSpec
-from foredraft.models.heads.eagle3_checkpoint import EMBEDDING, Eagle3Checkpoint
+from foredraft.models.heads.eagle3 import EMBEDDING, Eagle3Checkpoint
 from foredraft.models.heads.gguf_layouts import EAGLE3
 from foredraft.models.heads.head import FORMAT_VERSION
 

@@ -10,7 +10,7 @@ from foredraft.errors import InputError
 from foredraft.export.onnx_ops import OnnxOps, Port, Wire
 from foredraft.export.probe import Arrays, Graph
 from foredraft.models.family import AttentionSpec
-from foredraft.models.heads.eagle3_checkpoint import Eagle3Checkpoint
+from foredraft.models.heads.eagle3 import Eagle3Checkpoint
 
 
 def write_onnx(head: Eagle3Checkpoint, folder: Path) -> None:
@@ -22,7 +22,7 @@ def write_onnx(head: Eagle3Checkpoint, folder: Path) -> None:
     def floats(*shape: int | str) -> Port:
         return np.float32, shape
 
-    captured = Wire("fc_hidden", len(config.captures) * config.target_hidden_size)
+    captured = Wire("fc_hidden", config.captured_width)
     ops.save(
         folder / "eagle_fc.onnx",
         {"fc_hidden": floats(1, "seq_len", captured.width)},

@@ -11,7 +11,7 @@ from foredraft.backends.native.processor import open_processor
 from foredraft.backends.runners.head import HeadRunner
 from foredraft.decoding.protocols import Rows
 from foredraft.errors import InputError
-from foredraft.models.heads.eagle3_checkpoint import Eagle3Checkpoint
+from foredraft.models.heads.eagle3 import Eagle3Checkpoint
 
 Arrays = dict[str, NDArray[Any]]
 Graph = Callable[[Arrays], Arrays]
@@ -28,9 +28,7 @@ class Probe:
         config, random = head.config, np.random.default_rng(0)
         self._head, known = head, min(head.embedding.shape[0], config.decoder.vocab_size)
         self._tokens = random.integers(known, size=_PREFILL + _STEPS).tolist()
-        self._captured = random.standard_normal(
-            (_PREFILL, len(config.captures) * config.target_hidden_size), np.float32
-        )
+        self._captured = random.standard_normal((_PREFILL, config.captured_width), np.float32)
         self._expected = self.run_head(head)
 
     def require(self, found: Floats, what: str) -> float:

@@ -12,8 +12,10 @@ import numpy as np
 
 from foredraft.checkpoints.gguf.layout import GgufLayout
 from foredraft.checkpoints.weights import LoadedTensor, Tensor, Weights
-from foredraft.models.ops import DeltaSpec, Expert, FullAttention, MixtureSpec, Ops, Value
+from foredraft.models.ops import DeltaSpec, Expert, FullAttention, Linear, MixtureSpec, Ops, Value
 from foredraft.models.rope import Rope
+
+Layer = Callable[[Value, FullAttention[Value]], Value]
 
 
 class KnownHead(NamedTuple):
@@ -23,7 +25,6 @@ class KnownHead(NamedTuple):
     layers: int
     name: str
     model: str  # the chat model that it was trained for
-    official: bool = False  # whether the model's own publisher made it
     vocab_size: int | None = None  # where another model has the same shape
 
 
@@ -39,7 +40,7 @@ class KnownSibling(NamedTuple):
 class MtpLayer(NamedTuple):
     """The decoder layer in a family's multi-token prediction heads."""
 
-    build: Callable[..., Any]  # from a config of one layer, the ops, the weights, and the tensors' prefix
+    build: Callable[..., Any]  # from a config of one layer, and its `Modules`
     centred_norms: bool = False  # whether the head's own norms scale by one plus their weight
 
 
@@ -55,7 +56,7 @@ class Family:
     bidirectional_images: Collection[str] = ()  # those types in which an image's tokens see each other
     embedding_scale: Callable[[int], float] = lambda hidden_size: 1.0
     mtp: MtpLayer | None = None
-    # The name of the usual one, for a chat model's file that has none. It may depend on the config.
+    # The name of the usual one, for a chat model's file that has none. It may depend on the text config.
     chat_template: str | Callable[[Mapping[str, Any]], str] | None = None
     heads: Sequence[KnownHead] = ()
     siblings: Sequence[KnownSibling] = ()
@@ -85,12 +86,16 @@ NO_ATTENTION = AttentionSpec(0, 0, 0, Rope((), 1.0, 0), 0, 1.0)  # for a recurre
 
 
 @dataclass(frozen=True)
-class EmbeddingAndHead:
-    """The tensors at a model's two ends, which draft heads borrow or start from."""
+class Ends:
+    """The tables at a model's two ends, which a draft head may borrow."""
 
     embedding: Tensor
     output: Tensor
-    norm: Tensor
+
+
+@dataclass(frozen=True)
+class EmbeddingAndHead(Ends):
+    norm: Tensor  # before the output layer
 
 
 def plus_one(weight: Tensor) -> Tensor:
@@ -98,18 +103,59 @@ def plus_one(weight: Tensor) -> Tensor:
     return LoadedTensor.of(weight.name, weight.read().astype(np.float32) + 1, weight.path)
 
 
+@dataclass(frozen=True)
+class Modules(Generic[Value]):
+    """Makes the modules of layer `index`, whose tensors' names start with `prefix`."""
+
+    config: "ModelConfig"
+    ops: Ops[Value]
+    weights: Weights
+    prefix: str
+    index: int
+
+    @property
+    def width(self) -> int:
+        return self.config.hidden_size
+
+    @property
+    def attention(self) -> AttentionSpec:
+        return self.config.attention[self.index]
+
+    @property
+    def at_edge(self) -> bool:
+        # The attention sink's huge activations arise in the first layers and cancel in the last. On
+        # SmolLM2-360M, sparing those takes little memory, and much of q4's error away.
+        edge = self.config.layers // 20
+        return not edge <= self.index < self.config.layers - 1 - edge
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return self.weights.take(f"{self.prefix}.{name}", *shape)
+
+    def has(self, name: str) -> bool:
+        return f"{self.prefix}.{name}" in self.weights
+
+    def linear(self, module: str, inputs: int, bias: bool, **outputs: int) -> Linear[Value]:
+        sensitive = self.at_edge or (self.index < 4 and "down_proj" in outputs)
+        widths = {f"{self.prefix}.{module}.{name}": width for name, width in outputs.items()}
+        return self.ops.linear(
+            [self.weights.take(f"{name}.weight", width, inputs) for name, width in widths.items()],
+            [self.weights.take(f"{name}.bias", width) for name, width in widths.items() if bias],
+            sensitive=sensitive,
+        )
+
+    def norm(self, name: str, width: int | None = None) -> Callable[[Value], Value]:
+        weight, config = self.take(f"{name}.weight", width or self.width), self.config
+        return self.ops.rms_norm(plus_one(weight) if config.centred_norms else weight, config.epsilon)
+
+
 class Decoder(Generic[Value]):
     """A stack of layers, a final norm and the output layer."""
 
     def __init__(
-        self,
-        config: "ModelConfig",
-        ops: Ops[Value],
-        weights: Weights,
-        layers: Sequence[Callable[[Value, FullAttention[Value]], Value]],
-        embedding_scale: float = 1,
+        self, config: "ModelConfig", ops: Ops[Value], weights: Weights, embedding_scale: float = 1
     ) -> None:
-        self.ops, self.tables, self.layers = ops, config.tables(weights), layers
+        self.layers = config.build_layers(ops, weights)
+        self.ops, self.tables = ops, config.tables(weights)
         self.norm = ops.rms_norm(self.tables.norm, config.epsilon)
         self._embedding_scale, self._soft_cap = embedding_scale, config.soft_cap
 
@@ -121,7 +167,7 @@ class Decoder(Generic[Value]):
 
     def _through(
         self,
-        layers: Sequence[Callable[[Value, FullAttention[Value]], Value]],
+        layers: Sequence[Layer[Value]],
         x: Value,
         attention: FullAttention[Value],
         captures: Sequence[int],
@@ -163,7 +209,15 @@ class ModelConfig(ABC):
         return len(self.attention)
 
     @abstractmethod
-    def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]: ...
+    def build_layer(self, modules: Modules[Value]) -> Layer[Value]: ...
+
+    def build_layers(self, ops: Ops[Value], weights: Weights) -> list[Layer[Value]]:
+        return [
+            self.build_layer(Modules(self, ops, weights, f"model.layers.{i}", i)) for i in range(self.layers)
+        ]
+
+    def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
+        return Decoder(self, ops, weights)
 
     def tables(self, weights: Weights) -> EmbeddingAndHead:
         names = ["model.embed_tokens.weight", "lm_head.weight"]
@@ -175,10 +229,6 @@ class ModelConfig(ABC):
 
     def with_windows(self, *windows: int) -> Self:
         return replace(self, attention=tuple(replace(self.attention[0], window=window) for window in windows))
-
-    def matrices(self) -> list[tuple[int, int, bool]]:
-        """Each linear layer's outputs, inputs and sensitivity."""
-        return self.shapes.matrices
 
     @cached_property
     def shapes(self) -> "ShapeTracer":
@@ -197,11 +247,10 @@ class ShapeTracer:
     """What a model is made of, found by building it without weights."""
 
     def __init__(self) -> None:
-        self.matrices: list[tuple[int, int, bool]] = []
+        self.matrices: list[tuple[int, int, bool]] = []  # with their outputs, inputs and sensitivity
         self.mixtures: list[tuple[MixtureSpec, int]] = []  # with the weights of one expert
         self.deltas: list[DeltaSpec] = []
         self.tables: list[tuple[int, ...]] = []  # that layers look tokens up in
-        self.operations: set[str] = set()  # the others that hold weights
 
     def linear(self, weights: Sequence[Tensor], biases: object = (), *, sensitive: bool = False) -> None:
         self.matrices += [(weight.shape[0], weight.shape[1], sensitive) for weight in weights]
@@ -225,7 +274,7 @@ class ShapeTracer:
         return sum(outputs * inputs for outputs, inputs, _ in self.matrices) - sum(unread)
 
     def __getattr__(self, operation: str) -> Callable[..., Any]:
+        """The other operations add nothing that is counted."""
         if operation.startswith("_"):
             raise AttributeError(operation)
-        self.operations.add(operation)
         return lambda *arguments, **options: None

@@ -6,8 +6,8 @@ from typing import Any, Generic
 
 from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys, undo_norm_shift
 from foredraft.checkpoints.weights import Weights
-from foredraft.models.family import AttentionSpec, Decoder, Family, ModelConfig
-from foredraft.models.layers import GatedMlp, Modules, SelfAttention
+from foredraft.models.family import AttentionSpec, Decoder, Family, Layer, ModelConfig, Modules
+from foredraft.models.layers import GatedMlp, SelfAttention
 from foredraft.models.ops import Attention, Ops, Value
 from foredraft.models.rope import Rope, read_rope
 from foredraft.models.settings import Settings
@@ -24,25 +24,23 @@ class Gemma3Config(ModelConfig):
     attention_bias: bool
     centred_norms = True
 
+    def build_layer(self, modules: Modules[Value]) -> Layer[Value]:
+        return _Layer(modules, self.attention_bias)
+
     def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
-        layers = [_Layer(self, ops, weights, index) for index in range(self.layers)]
-        return Decoder(self, ops, weights, layers, GEMMA3.embedding_scale(self.hidden_size))
+        return Decoder(self, ops, weights, GEMMA3.embedding_scale(self.hidden_size))
 
 
 class _Layer(Generic[Value]):
     """Attention and the MLP each have a norm before and after."""
 
-    def __init__(self, config: Gemma3Config, ops: Ops[Value], weights: Weights, index: int) -> None:
-        prefix, width, bias = f"model.layers.{index}", config.hidden_size, config.attention_bias
-        modules = Modules(config, ops, weights, prefix, index)
+    def __init__(self, modules: Modules[Value], bias: bool) -> None:
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
-            modules.norm(f"{name}_layernorm", width)
+            modules.norm(f"{name}_layernorm")
             for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
-        self._attention = SelfAttention(
-            modules, config.attention[index], width, width, qkv_bias=bias, output_bias=bias, qk_norm=True
-        )
-        self._ops, self._mlp = ops, GatedMlp(modules, width, config.intermediate_size, ops.geglu, bias=False)
+        self._attention = SelfAttention(modules, qkv_bias=bias, output_bias=bias, qk_norm=True)
+        self._ops, self._mlp = modules.ops, GatedMlp(modules, modules.config.intermediate_size, gelu=True)
 
     def __call__(self, x: Value, attention: Attention[Value]) -> Value:
         x = self._ops.add(x, self._after_attention(self._attention(self._before_attention(x), attention)))
@@ -73,7 +71,7 @@ def read_gemma3_config(values: Mapping[str, Any], name: str) -> Gemma3Config:
         False: AttentionSpec(heads, kv_heads, head_dim, full, full.context_length, scale),
         True: AttentionSpec(heads, kv_heads, head_dim, local, config.count("sliding_window"), scale),
     }
-    pattern, layers = config.count("sliding_window_pattern", 6), config.count("num_hidden_layers", most=4096)
+    pattern, layers = config.count("sliding_window_pattern", 6), config.layers()
     usual = [(layer + 1) % pattern > 0 for layer in range(layers)]
     result = Gemma3Config(
         **config.sizes(tied=True),

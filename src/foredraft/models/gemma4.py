@@ -10,9 +10,9 @@ import numpy as np
 from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys
 from foredraft.checkpoints.weights import Weights
 from foredraft.errors import InputError
-from foredraft.models.family import AttentionSpec, Decoder, Family, KnownHead, ModelConfig
+from foredraft.models.family import AttentionSpec, Decoder, Family, KnownHead, Layer, ModelConfig, Modules
 from foredraft.models.gemma3 import GEMMA3, GGUF_NAMES, gguf_layers
-from foredraft.models.layers import GatedMlp, Modules, ones
+from foredraft.models.layers import GatedMlp, ones
 from foredraft.models.mixture import read_mixture, take_experts
 from foredraft.models.ops import FullAttention, MixtureSpec, Ops, SequenceOps, Value
 from foredraft.models.rope import read_rope
@@ -35,59 +35,55 @@ class Gemma4Config(ModelConfig):
     per_layer_width: int  # of the embedding that each layer gets; 0 for none
     mixture: MixtureSpec | None
 
+    def build_layer(self, modules: Modules[Value]) -> Layer[Value]:
+        return _Layer(self, modules)
+
     def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
         return Gemma4(self, ops, weights)
 
 
 class Gemma4(Decoder[Value]):
     def __init__(self, config: Gemma4Config, ops: Ops[Value], weights: Weights) -> None:
-        self._config, width, each = config, config.hidden_size, config.per_layer_width
+        width, each, layers = config.hidden_size, config.per_layer_width, config.layers
         if each:
-            table = weights.take(
-                "model.embed_tokens_per_layer.weight", config.vocab_size, config.layers * each
-            )
+            table = weights.take("model.embed_tokens_per_layer.weight", config.vocab_size, layers * each)
             self._lookup = cast(SequenceOps[Value], ops).lookup(table)
-            projection = weights.take("model.per_layer_model_projection.weight", config.layers * each, width)
+            projection = weights.take("model.per_layer_model_projection.weight", layers * each, width)
             self._project = ops.linear([projection], sensitive=True)
-            self._per_layer_norm = ops.rms_norm(
-                weights.take("model.per_layer_projection_norm.weight", each), config.epsilon
-            )
-        self._layers = [
-            Gemma4Layer(config, ops, weights, f"model.layers.{i}", i) for i in range(config.layers)
-        ]
-        super().__init__(config, ops, weights, self._layers, GEMMA4.embedding_scale(width))
+            scale = weights.take("model.per_layer_projection_norm.weight", each)
+            self._per_layer_norm = ops.rms_norm(scale, config.epsilon)
+        super().__init__(config, ops, weights, GEMMA4.embedding_scale(width))
+        self._per_layer_width = each
 
     def hidden(
         self, embeddings: Value, attention: FullAttention[Value], captures: Sequence[int] = ()
     ) -> tuple[Value, list[Value]]:
-        ops, each, layers = self.ops, self._config.per_layer_width, self.layers
+        ops, each, layers = self.ops, self._per_layer_width, self.layers
         if each:  # the projection's own scale undoes the embeddings'
             projected = self._per_layer_norm(self._project(embeddings))
             mixed = ops.scale(ops.add(projected, ops.scale(self._lookup(embeddings), each**0.5)), 0.5**0.5)
             inputs = ops.split(mixed, [each] * len(layers))
-            layers = [partial(layer, own_input=x) for layer, x in zip(self._layers, inputs, strict=True)]
+            own_layers = zip(cast(list[_Layer[Value]], layers), inputs, strict=True)
+            layers = [partial(layer, own_input=x) for layer, x in own_layers]
         return self._through(layers, embeddings, attention, captures)
 
 
-class Gemma4Layer(Generic[Value]):
-    def __init__(
-        self, config: Gemma4Config, ops: Ops[Value], weights: Weights, prefix: str, index: int
-    ) -> None:
-        modules = Modules(config, ops, weights, prefix, index)
-        width, each = config.hidden_size, config.per_layer_width
+class _Layer(Generic[Value]):
+    def __init__(self, config: Gemma4Config, modules: Modules[Value]) -> None:
+        ops, width, each = modules.ops, config.hidden_size, config.per_layer_width
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
-            modules.norm(f"{name}_layernorm", width)
+            modules.norm(f"{name}_layernorm")
             for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
         self._attention = _Attention(config, modules)
-        wide = config.double_wide and not config.attention[index].stores
-        self._mlp = GatedMlp(modules, width, config.intermediate_size * (1 + wide), ops.geglu, bias=False)
-        self._mixture = _Mixture(modules, ops, width, config.mixture) if config.mixture else None
+        wide = config.double_wide and not modules.attention.stores
+        self._mlp = GatedMlp(modules, config.intermediate_size * (1 + wide), gelu=True)
+        self._mixture = _Mixture(modules, config.mixture) if config.mixture else None
         if each:
             gate = modules.take("per_layer_input_gate.weight", each, width)
             projection = modules.take("per_layer_projection.weight", width, each)
             self._own_gate, self._own_output = (ops.linear([x], sensitive=True) for x in (gate, projection))
-            self._after_own = modules.norm("post_per_layer_input_norm", width)
+            self._after_own = modules.norm("post_per_layer_input_norm")
         self._ops, self._scalar = ops, float(modules.take("layer_scalar", 1).read()[0])
 
     def __call__(self, x: Value, attention: FullAttention[Value], own_input: Value | None = None) -> Value:
@@ -102,7 +98,7 @@ class Gemma4Layer(Generic[Value]):
 
 class _Attention(Generic[Value]):
     def __init__(self, config: Gemma4Config, modules: Modules[Value]) -> None:
-        spec, width, bias = config.attention[modules.index], config.hidden_size, config.attention_bias
+        spec, width, bias = modules.attention, config.hidden_size, config.attention_bias
         self._widths = {"q_proj": spec.heads * spec.head_dim}
         if spec.stores:
             alike = config.keys_are_values and not config.sliding[modules.index]
@@ -127,16 +123,17 @@ class _Attention(Generic[Value]):
 class _Mixture(Generic[Value]):
     """Experts beside the dense MLP."""
 
-    def __init__(self, modules: Modules[Value], ops: Ops[Value], width: int, spec: MixtureSpec) -> None:
+    def __init__(self, modules: Modules[Value], spec: MixtureSpec) -> None:
+        ops, width = modules.ops, modules.width
         scale = modules.take("router.scale", width)
         scaled = scale.derive(lambda: scale.read().astype(np.float32) * width**-0.5, dtype="F32")
         self._router_norm = ops.rms_norm(scaled, modules.config.epsilon)
         self._router = ops.linear([modules.take("router.proj.weight", spec.experts, width)], sensitive=True)
         scales = modules.take("router.per_expert_scale", spec.experts).read()
-        experts = zip(take_experts(modules, "experts", width, spec), scales, strict=True)
+        experts = zip(take_experts(modules, "experts", spec), scales, strict=True)
         self._ops, self._experts = ops, ops.experts([replace(x, scale=float(by)) for x, by in experts], spec)
         self._after_dense, self._before, self._after = (
-            modules.norm(f"{when}_feedforward_layernorm_{number}", width)
+            modules.norm(f"{when}_feedforward_layernorm_{number}")
             for when, number in (("post", 1), ("pre", 2), ("post", 2))
         )
 
@@ -154,7 +151,7 @@ def read_gemma4_config(values: Mapping[str, Any], name: str) -> Gemma4Config:
     keys = "num_experts", "top_k_experts", "moe_intermediate_size"
     config.ignore(*keys, "expert_intermediate_size", "vocab_size_per_layer_input")
 
-    layers, vocab_size = config.count("num_hidden_layers", most=4096), config.count("vocab_size", 262_144)
+    layers, vocab_size = config.layers(), config.count("vocab_size", 262_144)
     each = config.count("hidden_size_per_layer_input", 256 if family == "gemma4_text" else 0, least=0)
     if each:
         config.expect("vocab_size_per_layer_input", vocab_size)
@@ -275,9 +272,7 @@ GGUF = GgufLayout("gemma4_text", _gguf_config, _GGUF_NAMES, tokenizer={"pre": "g
 
 def _chat_template(values: Mapping[str, Any]) -> str:
     """E2B and E4B, known by their embeddings for each layer, get no empty thought when reasoning is off."""
-    text = values.get("text_config")
-    small = (text if isinstance(text, Mapping) else values).get("hidden_size_per_layer_input")
-    return "gemma-4-small" if small else "gemma-4"
+    return "gemma-4-small" if values.get("hidden_size_per_layer_input") else "gemma-4"
 
 
 GEMMA4 = Family(
@@ -289,7 +284,7 @@ GEMMA4 = Family(
     embedding_scale=GEMMA3.embedding_scale,
     chat_template=_chat_template,
     heads=[
-        KnownHead(*shape, f"google/gemma-4-{size}-it-assistant", f"gemma-4-{size}-it", official=True)
+        KnownHead(*shape, f"google/gemma-4-{size}-it-assistant", f"gemma-4-{size}-it")
         for size, shape in _SIZES.items()
     ],
 )

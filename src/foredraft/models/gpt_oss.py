@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys, rope_scaling
-from foredraft.checkpoints.weights import Tensor, Weights
-from foredraft.models.family import AttentionSpec, Decoder, Family, KnownHead, ModelConfig
-from foredraft.models.layers import Modules, PreNormLayer, SelfAttention, deinterleave, picked
+from foredraft.checkpoints.weights import Tensor
+from foredraft.models.family import Family, KnownHead, Layer, ModelConfig, Modules
+from foredraft.models.layers import PreNormLayer, SelfAttention, deinterleave, read_attention
 from foredraft.models.mixture import read_mixture
-from foredraft.models.ops import Expert, FullAttention, MixtureSpec, Ops, Value
-from foredraft.models.rope import read_rope
+from foredraft.models.ops import Expert, FullAttention, MixtureSpec, Value
 from foredraft.models.settings import Settings
 
 _USUAL_ROPE = {
@@ -28,18 +27,12 @@ class GptOssConfig(ModelConfig):
     attention_bias: bool
     mixture: MixtureSpec
 
-    def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
-        layers = [self._layer(ops, weights, index) for index in range(self.layers)]
-        return Decoder(self, ops, weights, layers)
-
-    def _layer(self, ops: Ops[Value], weights: Weights, index: int) -> PreNormLayer[Value]:
-        modules = Modules(self, ops, weights, f"model.layers.{index}", index)
-        width, bias, count = self.hidden_size, self.attention_bias, self.mixture.experts
-        spec = self.attention[index]
-        plain = SelfAttention(modules, spec, width, width, qkv_bias=bias, output_bias=bias, qk_norm=False)
-        sinks = modules.take("self_attn.sinks", spec.heads)
+    def build_layer(self, modules: Modules[Value]) -> Layer[Value]:
+        ops, bias, count = modules.ops, self.attention_bias, self.mixture.experts
+        plain = SelfAttention(modules, qkv_bias=bias, output_bias=bias, qk_norm=False)
+        sinks = modules.take("self_attn.sinks", modules.attention.heads)
         router = ops.linear(
-            [modules.take("mlp.router.weight", count, width)],
+            [modules.take("mlp.router.weight", count, self.hidden_size)],
             [modules.take("mlp.router.bias", count)],
             sensitive=True,
         )
@@ -48,7 +41,7 @@ class GptOssConfig(ModelConfig):
         def attend(x: Value, attention: FullAttention[Value], residual: Value) -> Value:
             return plain(x, lambda layer, q, k, v: attention(layer, q, k, v, sinks=sinks), residual)
 
-        return PreNormLayer(modules, width, attend, lambda x, residual: experts(x, router(x), residual))
+        return PreNormLayer(modules, attend, lambda x, residual: experts(x, router(x), residual))
 
     def _expert(self, modules: Modules[Any], index: int) -> Expert:
         width, inner, count = self.hidden_size, self.mixture.inner, self.mixture.experts
@@ -76,28 +69,21 @@ class GptOssConfig(ModelConfig):
 
 
 def read_gpt_oss_config(values: Mapping[str, Any], name: str) -> GptOssConfig:
-    scaling = (
-        {} if values.get("rope_parameters") or values.get("rope_scaling") else {"rope_scaling": _USUAL_ROPE}
-    )
+    scaled = values.get("rope_parameters") or values.get("rope_scaling")
+    scaling = {} if scaled else {"rope_scaling": _USUAL_ROPE}
     config = Settings.of({"rope_theta": 150_000.0, **values, **scaling}, name)
     config.expect_class("GptOssForCausalLM")
     config.expect("swiglu_alpha", 1.702)
     config.ignore("model_type", "experts_per_token", "hidden_act", "initial_context_length")
 
-    heads, kv_heads, head_dim = config.heads(64)
-    rope = read_rope(config, head_dim, config.count("max_position_embeddings", 131_072))
-    usual = [layer % 2 == 0 for layer in range(config.count("num_hidden_layers", most=4096))]
-    window, limit = config.count("sliding_window", 128), config.positive("swiglu_limit", 7)
+    full = read_attention(config, 64, 131_072)
+    sliding = replace(full, window=config.count("sliding_window", 128))
+    usual, limit = [layer % 2 == 0 for layer in range(config.layers())], config.positive("swiglu_limit", 7)
     keys = "num_local_experts", "num_experts_per_tok", "intermediate_size"
     result = GptOssConfig(
         **config.sizes(epsilon=1e-5),
-        attention=tuple(
-            AttentionSpec(
-                heads, kv_heads, head_dim, rope, window if slides else rope.context_length, head_dim**-0.5
-            )
-            for slides in config.sliding_layers(usual)
-        ),
-        context_length=rope.context_length,
+        attention=tuple(sliding if slides else full for slides in config.sliding_layers(usual)),
+        context_length=full.rope.context_length,
         attention_bias=config.flag("attention_bias", True),
         mixture=read_mixture(config, *keys, activation="clamped_swiglu", limit=limit),
     )
@@ -129,7 +115,7 @@ def _split_fused(tensor: Tensor, config: Config) -> Iterable[Tensor]:
         heads, kv_heads, head_dim = Settings.of(config, str(tensor.path)).heads(None)
         runs = np.split(np.arange(rows), [heads * head_dim, (heads + kv_heads) * head_dim])
         parts = zip("qkv", runs, strict=True)
-        return [replace(picked(tensor, own), name=name.replace("qkv", x)) for x, own in parts]
+        return [replace(tensor.pick(own), name=name.replace("qkv", x)) for x, own in parts]
     return [tensor]
 
 

@@ -1,27 +1,17 @@
 """Llama, and the families that differ from it only in settings: Mistral, Qwen2, Qwen3 and SmolLM2."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic
 
 import numpy as np
 
 from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys, undo_rope_interleaving
-from foredraft.checkpoints.weights import Weights
 from foredraft.errors import InputError
-from foredraft.models.family import (
-    AttentionSpec,
-    Decoder,
-    Family,
-    KnownHead,
-    KnownSibling,
-    ModelConfig,
-    MtpLayer,
-)
-from foredraft.models.layers import GatedMlp, Modules, SelfAttention
-from foredraft.models.ops import Attention, DenseOps, Ops, Value
-from foredraft.models.rope import read_rope
+from foredraft.models.family import Family, KnownHead, KnownSibling, Layer, ModelConfig, Modules, MtpLayer
+from foredraft.models.layers import GatedMlp, SelfAttention, read_attention
+from foredraft.models.ops import Attention, Value
 from foredraft.models.settings import Settings
 
 MODEL_TYPES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
@@ -60,35 +50,26 @@ class LlamaConfig(ModelConfig):
     mlp_bias: bool
     qk_norm: bool
 
-    def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
-        layers = [DecoderLayer(self, ops, weights, f"model.layers.{i}", i) for i in range(self.layers)]
-        return Decoder(self, ops, weights, layers)
+    def build_layer(self, modules: Modules[Value]) -> Layer[Value]:
+        return DecoderLayer(self, modules)
 
 
 class DecoderLayer(Generic[Value]):
-    def __init__(
-        self,
-        config: LlamaConfig,
-        ops: DenseOps[Value],
-        weights: Weights,
-        prefix: str,
-        index: int = 0,
-        streams: int = 1,
-    ) -> None:
-        """Its attention reads `streams` vectors of the hidden size, side by side."""
-        modules, width = Modules(config, ops, weights, prefix, index), config.hidden_size
-        self.input_norm = modules.norm("input_layernorm", width)
-        self._mlp_norm = modules.norm("post_attention_layernorm", width)
+    """It needs only `DenseOps`."""
+
+    def __init__(self, config: LlamaConfig, modules: Modules[Value], streams: int = 1) -> None:
+        self.input_norm = modules.norm("input_layernorm")
+        self._mlp_norm = modules.norm("post_attention_layernorm")
         options = {"qkv_bias": config.qkv_bias, "output_bias": config.output_bias, "qk_norm": config.qk_norm}
-        self.attention = SelfAttention(modules, config.attention[index], streams * width, width, **options)
-        self._mlp = GatedMlp(modules, width, config.intermediate_size, ops.swiglu, config.mlp_bias)
+        self._attention = SelfAttention(modules, streams=streams, **options)
+        self._mlp = GatedMlp(modules, config.intermediate_size, bias=config.mlp_bias)
 
     def __call__(self, x: Value, attention: Attention[Value]) -> Value:
         return self.update(x, self.input_norm(x), attention)
 
     def update(self, x: Value, normed: Value, attention: Attention[Value]) -> Value:
         """Adds attention over `normed` to `x`, and then the MLP."""
-        x = self.attention(normed, attention, residual=x)
+        x = self._attention(normed, attention, residual=x)
         return self._mlp(self._mlp_norm(x), residual=x)
 
 
@@ -108,20 +89,18 @@ def read_llama_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
     for key, neutral in _NEUTRAL.items():
         config.expect(key, *neutral)
 
-    heads, kv_heads, head_dim = config.heads(128 if family == "qwen3" else None)
-    positions = config.count("max_position_embeddings", 2048 if family == "llama" else 32768)
-    rope = read_rope(config, head_dim, positions)
+    full = read_attention(config, 128 if family == "qwen3" else None, 2048 if family == "llama" else 32768)
     if family not in ("llama", "qwen3"):
         config.expect("attention_bias", family == "qwen2")
     if family != "llama":
         config.expect("mlp_bias", False)
     attention_bias = config.flag("attention_bias")
-    windows, scale = _windows(config, family, rope.context_length), float(1 / np.sqrt(np.float32(head_dim)))
+    windows, scale = _windows(config, family, full.window), float(1 / np.sqrt(np.float32(full.head_dim)))
 
     result = LlamaConfig(
         **config.sizes(),
-        attention=tuple(AttentionSpec(heads, kv_heads, head_dim, rope, window, scale) for window in windows),
-        context_length=rope.context_length,
+        attention=tuple(replace(full, window=window, scale=scale) for window in windows),
+        context_length=full.rope.context_length,
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias and family != "qwen2",
         mlp_bias=config.flag("mlp_bias"),
@@ -132,7 +111,7 @@ def read_llama_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
 
 
 def _windows(config: Settings, family: str, context_length: int) -> tuple[int, ...]:
-    layers = config.count("num_hidden_layers", most=4096)
+    layers = config.layers()
     if family == "llama":
         config.expect("sliding_window")
     slides = family == "mistral" or config.flag("use_sliding_window")

@@ -3,8 +3,9 @@
 from typing import Any, Generic
 
 from foredraft.errors import InputError
-from foredraft.models.layers import GatedMlp, Modules
-from foredraft.models.ops import Expert, MixtureSpec, Ops, Value
+from foredraft.models.family import Modules
+from foredraft.models.layers import GatedMlp
+from foredraft.models.ops import Expert, MixtureSpec, Value
 from foredraft.models.settings import Settings
 
 
@@ -22,8 +23,9 @@ def sparse_layers(config: Settings, layers: int) -> tuple[bool, ...]:
     return tuple(layer not in dense and (layer + 1) % step == 0 for layer in range(layers))
 
 
-def take_experts(modules: Modules[Any], name: str, width: int, spec: MixtureSpec) -> list[Expert]:
+def take_experts(modules: Modules[Any], name: str, spec: MixtureSpec) -> list[Expert]:
     """A checkpoint has either a module for each expert, or two stacks for them all."""
+    width = modules.width
     if modules.has(f"{name}.0.down_proj.weight"):
         return [
             Expert(
@@ -40,18 +42,15 @@ def take_experts(modules: Modules[Any], name: str, width: int, spec: MixtureSpec
 class SparseMlp(Generic[Value]):
     """Routed experts and, where `shared` gives its width, one that every row takes through a gate."""
 
-    def __init__(
-        self, modules: Modules[Value], ops: Ops[Value], width: int, spec: MixtureSpec, shared: int = 0
-    ) -> None:
+    def __init__(self, modules: Modules[Value], spec: MixtureSpec, shared: int = 0) -> None:
+        ops, width = modules.ops, modules.width
         routers = [modules.take("mlp.gate.weight", spec.experts, width)]
         if shared:
             routers.append(modules.take("mlp.shared_expert_gate.weight", 1, width))
         self._ops, self._widths = ops, [router.shape[0] for router in routers]
         self._routers = ops.linear(routers, sensitive=True)
-        self._shared = (
-            GatedMlp(modules, width, shared, ops.swiglu, False, "mlp.shared_expert") if shared else None
-        )
-        self._experts = ops.experts(take_experts(modules, "mlp.experts", width, spec), spec)
+        self._shared = GatedMlp(modules, shared, name="mlp.shared_expert") if shared else None
+        self._experts = ops.experts(take_experts(modules, "mlp.experts", spec), spec)
 
     def __call__(self, x: Value, residual: Value) -> Value:
         logits, *gate = self._ops.split(self._routers(x), self._widths)

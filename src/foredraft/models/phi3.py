@@ -1,27 +1,20 @@
 """Phi-3 and Phi-4: Llama's layers with fused projections, and LongRoPE on all or part of a head."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys
-from foredraft.checkpoints.weights import Weights
-from foredraft.models.family import AttentionSpec, Decoder, Family, ModelConfig
-from foredraft.models.layers import Modules, PreNormLayer
-from foredraft.models.ops import Attention, Ops, Value
-from foredraft.models.rope import read_rope
+from foredraft.models.family import Family, Layer, ModelConfig, Modules
+from foredraft.models.layers import PreNormLayer, read_attention
+from foredraft.models.ops import Attention, Value
 from foredraft.models.settings import Settings
 
 
 @dataclass(frozen=True)
 class Phi3Config(ModelConfig):
-    def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
-        layers = [self._layer(ops, weights, index) for index in range(self.layers)]
-        return Decoder(self, ops, weights, layers)
-
-    def _layer(self, ops: Ops[Value], weights: Weights, index: int) -> PreNormLayer[Value]:
-        modules = Modules(self, ops, weights, f"model.layers.{index}", index)
-        spec, width, inner = self.attention[index], self.hidden_size, self.intermediate_size
+    def build_layer(self, modules: Modules[Value]) -> Layer[Value]:
+        ops, spec, width, inner = modules.ops, modules.attention, self.hidden_size, self.intermediate_size
         widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
         qkv = modules.linear("self_attn", width, False, qkv_proj=sum(widths))
         output = modules.linear("self_attn", widths[0], False, o_proj=width)
@@ -29,12 +22,12 @@ class Phi3Config(ModelConfig):
         down = modules.linear("mlp", inner, False, down_proj=width)
 
         def attend(x: Value, attention: Attention[Value], residual: Value) -> Value:
-            return output(attention(index, *ops.split(qkv(x), widths)), residual)
+            return output(attention(modules.index, *ops.split(qkv(x), widths)), residual)
 
         def mlp(x: Value, residual: Value) -> Value:
             return down(ops.swiglu(*ops.split(gate_up(x), (inner, inner))), residual)
 
-        return PreNormLayer(modules, width, attend, mlp)
+        return PreNormLayer(modules, attend, mlp)
 
 
 def read_phi3_config(values: Mapping[str, Any], name: str) -> Phi3Config:
@@ -51,14 +44,12 @@ def read_phi3_config(values: Mapping[str, Any], name: str) -> Phi3Config:
         "model_type", "auto_map", "embd_pdrop", "resid_pdrop", "full_attn_mod", "interpolate_factor"
     )
 
-    heads, kv_heads, head_dim = config.heads(None)
-    rope = read_rope(config, head_dim, config.count("max_position_embeddings", 4096), usual_share=1)
-    window = min(config.count("sliding_window", rope.context_length), rope.context_length)
-    spec = AttentionSpec(heads, kv_heads, head_dim, rope, window, head_dim**-0.5)
+    full = read_attention(config, None, 4096, usual_share=1)
+    spec = replace(full, window=min(config.count("sliding_window", full.window), full.window))
     result = Phi3Config(
         **config.sizes(epsilon=1e-5),
-        attention=(spec,) * config.count("num_hidden_layers", most=4096),
-        context_length=rope.context_length,
+        attention=(spec,) * config.layers(),
+        context_length=full.rope.context_length,
     )
     config.warn_of_unread("Phi-3")
     return result

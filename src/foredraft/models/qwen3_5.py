@@ -8,21 +8,12 @@ from typing import Any, Generic, cast
 import numpy as np
 
 from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys, undo_norm_shift
-from foredraft.checkpoints.weights import Tensor, Weights
+from foredraft.checkpoints.weights import Tensor
 from foredraft.errors import InputError
-from foredraft.models.family import (
-    NO_ATTENTION,
-    AttentionSpec,
-    Decoder,
-    Family,
-    KnownHead,
-    ModelConfig,
-    MtpLayer,
-)
-from foredraft.models.layers import GatedMlp, Modules, PreNormLayer, deinterleave
+from foredraft.models.family import NO_ATTENTION, Family, KnownHead, Layer, ModelConfig, Modules, MtpLayer
+from foredraft.models.layers import GatedMlp, PreNormLayer, deinterleave, read_attention
 from foredraft.models.mixture import SparseMlp, read_mixture, sparse_layers
-from foredraft.models.ops import Attention, DeltaSpec, MixtureSpec, Ops, SequenceOps, Value
-from foredraft.models.rope import read_rope
+from foredraft.models.ops import Attention, DeltaSpec, MixtureSpec, SequenceOps, Value
 from foredraft.models.settings import Settings
 
 MODEL_TYPES = {"qwen3_5_text": "Qwen3_5", "qwen3_5_moe_text": "Qwen3_5Moe", "qwen3_next": "Qwen3Next"}
@@ -37,34 +28,17 @@ class Qwen35Config(ModelConfig):
     sparse: tuple[bool, ...]  # by layer
     centred_norms = True
 
-    def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
-        layers = [Qwen35Layer(self, ops, weights, f"model.layers.{i}", i) for i in range(self.layers)]
-        return Decoder(self, ops, weights, layers)
-
-
-class Qwen35Layer(PreNormLayer[Value]):
-    def __init__(
-        self, config: Qwen35Config, ops: Ops[Value], weights: Weights, prefix: str, index: int
-    ) -> None:
-        modules = Modules(config, ops, weights, prefix, index)
-        width, spec = config.hidden_size, config.attention[index]
-        mixer = (
-            _GatedAttention(modules, ops, width, spec, config.attention_bias)
-            if spec.heads
-            else _GatedDeltaNet(modules, cast(SequenceOps[Value], ops), width, config.delta)
-        )
-        mlp = (
-            SparseMlp(modules, ops, width, config.mixture, config.shared_expert)
-            if config.mixture and config.sparse[index]
-            else GatedMlp(modules, width, config.intermediate_size, ops.swiglu, bias=False)
-        )
-        super().__init__(modules, width, mixer, mlp)
+    def build_layer(self, modules: Modules[Value]) -> Layer[Value]:
+        bias, attends = self.attention_bias, modules.attention.heads > 0
+        mixer = _GatedAttention(modules, bias) if attends else _GatedDeltaNet(modules, self.delta)
+        if self.mixture and self.sparse[modules.index]:
+            return PreNormLayer(modules, mixer, SparseMlp(modules, self.mixture, self.shared_expert))
+        return PreNormLayer(modules, mixer, GatedMlp(modules, self.intermediate_size))
 
 
 class _GatedAttention(Generic[Value]):
-    def __init__(
-        self, modules: Modules[Value], ops: Ops[Value], width: int, spec: AttentionSpec, bias: bool
-    ) -> None:
+    def __init__(self, modules: Modules[Value], bias: bool) -> None:
+        ops, spec, width = modules.ops, modules.attention, modules.width
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
 
         def take(kind: str, *inputs: int) -> list[Tensor]:
@@ -87,10 +61,11 @@ class _GatedAttention(Generic[Value]):
 
 
 class _GatedDeltaNet(Generic[Value]):
-    def __init__(self, modules: Modules[Value], ops: SequenceOps[Value], width: int, spec: DeltaSpec) -> None:
+    def __init__(self, modules: Modules[Value], spec: DeltaSpec) -> None:
         def take(name: str, *shape: int) -> Tensor:
             return modules.take(f"linear_attn.{name}", *shape)
 
+        ops, width = cast(SequenceOps[Value], modules.ops), modules.width
         heads, sharing = spec.value_heads, spec.value_heads // spec.key_heads
         values = heads * spec.value_dim
         channels = 2 * spec.key_heads * spec.key_dim + values
@@ -128,13 +103,8 @@ def read_qwen3_5_config(values: Mapping[str, Any], name: str) -> Qwen35Config:
     config.expect("use_sliding_window", False)
     config.ignore("mamba_ssm_dtype", "mlp_only_layers")
 
-    heads, kv_heads, head_dim = config.heads(256)
-    rope = read_rope(config, head_dim, config.count("max_position_embeddings", 32768), usual_share=0.25)
-    full = AttentionSpec(heads, kv_heads, head_dim, rope, rope.context_length, head_dim**-0.5)
-    layers, interval = (
-        config.count("num_hidden_layers", most=4096),
-        config.count("full_attention_interval", 4),
-    )
+    full = read_attention(config, 256, 32768, usual_share=0.25)
+    layers, interval = config.layers(), config.count("full_attention_interval", 4)
     linear = config.layers_of_type("linear_attention", [(i + 1) % interval > 0 for i in range(layers)])
     mixture, is_next = None, family == "qwen3_next"
     if family != "qwen3_5_text":
@@ -143,7 +113,7 @@ def read_qwen3_5_config(values: Mapping[str, Any], name: str) -> Qwen35Config:
     result = Qwen35Config(
         **config.sizes(intermediate_size=mixture.inner if mixture else None),
         attention=tuple(NO_ATTENTION if recurrent else full for recurrent in linear),
-        context_length=rope.context_length,
+        context_length=full.rope.context_length,
         attention_bias=config.flag("attention_bias"),
         delta=_read_delta(config),
         mixture=mixture,
@@ -165,10 +135,9 @@ def _read_delta(config: Settings) -> DeltaSpec:
     return DeltaSpec(key_heads, value_heads, *widths, tiled=config.flag("linear_value_heads_tiled"))
 
 
-def _mtp_layer(config: Qwen35Config, ops: Ops[Value], weights: Weights, prefix: str) -> Qwen35Layer[Value]:
+def _mtp_layer(config: Qwen35Config, modules: Modules[Value]) -> Layer[Value]:
     """The config says only which of the target's layers have experts."""
-    own = replace(config, sparse=(f"{prefix}.mlp.gate.weight" in weights,))
-    return Qwen35Layer(own, ops, weights, prefix, 0)
+    return replace(config, sparse=(modules.has("mlp.gate.weight"),)).build_layer(modules)
 
 
 def _gguf_config(keys: Keys, common: Config) -> Config:

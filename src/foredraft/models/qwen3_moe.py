@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys
-from foredraft.checkpoints.weights import Weights
-from foredraft.models.family import AttentionSpec, Decoder, Family, KnownHead, ModelConfig
-from foredraft.models.layers import GatedMlp, Modules, PreNormLayer, SelfAttention
+from foredraft.models.family import Family, KnownHead, Layer, ModelConfig, Modules
+from foredraft.models.layers import GatedMlp, PreNormLayer, SelfAttention, read_attention
 from foredraft.models.mixture import SparseMlp, read_mixture, sparse_layers
-from foredraft.models.ops import MixtureSpec, Ops, Value
-from foredraft.models.rope import read_rope
+from foredraft.models.ops import MixtureSpec, Value
 from foredraft.models.settings import Settings
 
 
@@ -20,22 +18,12 @@ class Qwen3MoeConfig(ModelConfig):
     mixture: MixtureSpec
     sparse: tuple[bool, ...]  # by layer
 
-    def build(self, ops: Ops[Value], weights: Weights) -> Decoder[Value]:
-        layers = [self._layer(ops, weights, index) for index in range(self.layers)]
-        return Decoder(self, ops, weights, layers)
-
-    def _layer(self, ops: Ops[Value], weights: Weights, index: int) -> PreNormLayer[Value]:
-        modules = Modules(self, ops, weights, f"model.layers.{index}", index)
-        width, bias = self.hidden_size, self.attention_bias
-        attention = SelfAttention(
-            modules, self.attention[index], width, width, qkv_bias=bias, output_bias=bias, qk_norm=True
-        )
-        mlp = (
-            SparseMlp(modules, ops, width, self.mixture)
-            if self.sparse[index]
-            else GatedMlp(modules, width, self.intermediate_size, ops.swiglu, bias=False)
-        )
-        return PreNormLayer(modules, width, attention, mlp)
+    def build_layer(self, modules: Modules[Value]) -> Layer[Value]:
+        bias = self.attention_bias
+        attention = SelfAttention(modules, qkv_bias=bias, output_bias=bias, qk_norm=True)
+        if self.sparse[modules.index]:
+            return PreNormLayer(modules, attention, SparseMlp(modules, self.mixture))
+        return PreNormLayer(modules, attention, GatedMlp(modules, self.intermediate_size))
 
 
 def read_qwen3_moe_config(values: Mapping[str, Any], name: str) -> Qwen3MoeConfig:
@@ -46,17 +34,14 @@ def read_qwen3_moe_config(values: Mapping[str, Any], name: str) -> Qwen3MoeConfi
     config.expect("layer_types")
     config.ignore("model_type", "max_window_layers", "num_local_experts", "sliding_window")
 
-    heads, kv_heads, head_dim = config.heads(None)
-    rope = read_rope(config, head_dim, config.count("max_position_embeddings", 32768))
-    layers, renormalise = config.count("num_hidden_layers", most=4096), config.flag("norm_topk_prob")
+    full, layers = read_attention(config, None, 32768), config.layers()
     keys = "num_experts", "num_experts_per_tok", "moe_intermediate_size"
     result = Qwen3MoeConfig(
         **config.sizes(intermediate_size=6144),
-        attention=(AttentionSpec(heads, kv_heads, head_dim, rope, rope.context_length, head_dim**-0.5),)
-        * layers,
-        context_length=rope.context_length,
+        attention=(full,) * layers,
+        context_length=full.rope.context_length,
         attention_bias=config.flag("attention_bias"),
-        mixture=read_mixture(config, *keys, renormalise=renormalise),
+        mixture=read_mixture(config, *keys, renormalise=config.flag("norm_topk_prob")),
         sparse=sparse_layers(config, layers),
     )
     config.warn_of_unread("Qwen3-MoE")

@@ -93,6 +93,9 @@ class Settings:
             "tied_embeddings": self.flag("tie_word_embeddings", tied),
         }
 
+    def layers(self) -> int:
+        return self.count("num_hidden_layers", most=4096)
+
     def heads(self, usual_head_dim: int | None) -> tuple[int, int, int]:
         """The numbers of attention heads and of KV heads, and their width."""
         heads = self.count("num_attention_heads", most=4096)

@@ -21,7 +21,7 @@ def read_smollm3_config(values: Mapping[str, Any], name: str) -> LlamaConfig:
     config.expect_class("SmolLM3ForCausalLM")
     config.expect("use_sliding_window", False)
     config.ignore("sliding_window")
-    layers, interval = config.count("num_hidden_layers", most=4096), config.count("no_rope_layer_interval", 4)
+    layers, interval = config.layers(), config.count("no_rope_layer_interval", 4)
     if any(config.sliding_layers([False] * layers)):
         raise InputError(f"{config.source}: sliding_attention is not implemented for SmolLM3")
     rotates = config.get("no_rope_layers", [(layer + 1) % interval for layer in range(layers)])  # 0 is none

@@ -13,8 +13,7 @@ from foredraft.checkpoints.weights import Weights
 from foredraft.errors import InputError
 from foredraft.export.layouts import Files, dense, speculators_files
 from foredraft.models.family import EmbeddingAndHead, ModelConfig
-from foredraft.models.heads.eagle3 import Eagle3
-from foredraft.models.heads.eagle3_checkpoint import EMBEDDING
+from foredraft.models.heads.eagle3 import EMBEDDING, Eagle3
 from foredraft.models.heads.eagle3_config import Eagle3Config, default_captures, read_eagle3_config
 from foredraft.models.heads.head import FORMAT_VERSION, HeadModel
 from foredraft.models.ops import Ops

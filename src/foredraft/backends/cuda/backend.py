@@ -64,7 +64,7 @@ class CudaBackend(ExactBackend):
         form = Q8 if model.form == "q8" else BF16
         shared = config.tied_embeddings and form == BF16
         tables = [*config.shapes.tables, *[(config.vocab_size, config.hidden_size)] * (not shared)]
-        matrices_bytes = sum(form.bytes_for(outputs, inputs) for outputs, inputs, _ in config.matrices())
+        matrices_bytes = sum(form.bytes_for(outputs, inputs) for outputs, inputs, _ in config.shapes.matrices)
         return logits + matrices_bytes + sum(BF16.bytes_for(*shape) for shape in tables)
 
     def bytes_per_token(self, config: ModelConfig, captures: int) -> int:

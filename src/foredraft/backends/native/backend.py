@@ -39,7 +39,7 @@ class NativeBackend(ExactBackend):
         return memory_limit()
 
     def model_bytes(self, model: FamilyModel) -> int:
-        matrices = model.config.matrices()
+        matrices = model.config.shapes.matrices
         if model.stored:
             return int(sum(outputs * inputs for outputs, inputs, _ in matrices) * model.stored.bits / 8)
         return sum(matrix_bytes(*matrix, model.form) for matrix in matrices)

@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,7 +17,8 @@ from foredraft.backends.torch.placement import Placement
 from foredraft.backends.torch.pretrained import Pretrained
 from foredraft.backends.torch.target import TorchTarget, context_length_of
 from foredraft.checkpoints.checkpoint import Checkpoint
-from foredraft.models.heads.mtp_checkpoint import MtpCheckpoint
+from foredraft.models.family import Ends
+from foredraft.models.heads.mtp import MtpCheckpoint
 
 
 class TorchBackend(Backend):
@@ -40,19 +41,15 @@ class TorchBackend(Backend):
         return TorchLoadable(self, model, self._dtypes[drafts], drafts)
 
     def load_head(self, checkpoint: Any, cache_tokens: int) -> Any:
-        foreign = isinstance(checkpoint, MtpCheckpoint) and not checkpoint.config.decoder
-        return super().load_head(TransformersMtp(checkpoint) if foreign else checkpoint, cache_tokens)
+        if isinstance(checkpoint, MtpCheckpoint) and not checkpoint.config.decoder:
+            checkpoint = TransformersMtp(**vars(checkpoint))
+        return super().load_head(checkpoint, cache_tokens)
 
     def close(self) -> None:
         super().close()
         gc.collect()  # transformers' models have cycles
         if self.placement.device.type != "cpu":
             getattr(torch, self.placement.device.type).empty_cache()
-
-
-class _Ends(NamedTuple):
-    embedding: DeviceTensor
-    output: DeviceTensor
 
 
 class TorchLoadable:
@@ -77,10 +74,10 @@ class TorchLoadable:
         self._adapted = adapt(self.weights(), self.pretrained.name, captures)
         return self._adapted.bytes_per_token
 
-    def ends(self) -> _Ends:
+    def ends(self) -> Ends:
         model = self._adapted.model
         tables = {"embedding": model.get_input_embeddings(), "output": model.get_output_embeddings()}
-        return _Ends(*(DeviceTensor.of(name, table.weight) for name, table in tables.items()))
+        return Ends(*(DeviceTensor.of(name, table.weight) for name, table in tables.items()))
 
     def load(self, cache_tokens: int, captures: Sequence[int]) -> TorchTarget:
         if not self._drafts:

@@ -10,28 +10,24 @@ from foredraft.backends.torch.ops import TorchOps, to_torch
 from foredraft.backends.torch.packing import IMPLEMENTATION, NO_MASK
 from foredraft.backends.torch.pretrained import load_strictly, make_config
 from foredraft.models.family import ModelConfig
-from foredraft.models.heads.mtp import Mtp
-from foredraft.models.heads.mtp_checkpoint import UNNEEDED, MtpCheckpoint
+from foredraft.models.heads.mtp import UNNEEDED, Mtp, MtpCheckpoint
 from foredraft.models.ops import Attention
 from foredraft.models.registry import family_of
 
 
-class TransformersMtp:
-    """As a `HeadCheckpoint`."""
-
-    def __init__(self, head: MtpCheckpoint) -> None:
-        self._head, self.embedding, self.vocabulary = head, head.embedding, head.vocabulary
-        self.captured_width = head.captured_width
-        self.decoder = _Sizes(head.embedding.shape[0], head.captured_width, 0, (), 0, 0, False)
+class TransformersMtp(MtpCheckpoint):
+    @property
+    def decoder(self) -> ModelConfig:
+        return _Sizes(self.embedding.shape[0], self.captured_width, 0, (), 0, 0, False)
 
     def build(self, ops: Any) -> Mtp[Any]:
-        return _build(self._head, ops)
+        return _build(self, ops)
 
 
 class _Sizes(ModelConfig):
     """It declares no attention, since the cache takes its shapes from what the layer stores."""
 
-    def build(self, ops: object, weights: object) -> NoReturn:
+    def build_layer(self, modules: object) -> NoReturn:
         raise NotImplementedError
 
 
@@ -46,9 +42,8 @@ def _build(head: MtpCheckpoint, ops: TorchOps) -> Mtp[torch.Tensor]:
     }
     tensors["norm.weight"] = to_torch(weights.take(f"{names.final_norm}.weight", head.captured_width))
     tensors["embed_tokens.weight"] = torch.zeros(1, head.captured_width)
-    config = make_config(
-        _one_layer(dict(head.config.settings), any("experts" in name for name in tensors)), weights.name
-    )
+    has_experts = any("experts" in name for name in tensors)
+    config = make_config(_one_layer(dict(head.config.settings), has_experts), weights.name)
     model_class: Any = transformers.MODEL_MAPPING[type(config)]
     model = load_strictly(
         model_class, f"{weights.name}'s MTP layer", None, config, ops.dtype, state_dict=tensors
@@ -58,10 +53,9 @@ def _build(head: MtpCheckpoint, ops: TorchOps) -> Mtp[torch.Tensor]:
     def block(x: torch.Tensor, attention: Attention[torch.Tensor]) -> torch.Tensor:
         assert isinstance(attention, Pass)
         inputs = {"position_ids": attention.positions[None], "attention_mask": NO_MASK, "use_cache": False}
-        output: torch.Tensor = model(inputs_embeds=x[None], current_pass=attention, windows=[None], **inputs)[
-            0
-        ]
-        return output[0]
+        outputs = model(inputs_embeds=x[None], current_pass=attention, windows=[None], **inputs)
+        hidden: torch.Tensor = outputs[0][0]
+        return hidden
 
     centred = bool((family := family_of(head.config.settings)) and family.mtp and family.mtp.centred_norms)
     return Mtp(ops, weights, names, block, head.output, config.rms_norm_eps, centred)

@@ -176,7 +176,7 @@ def undo_rope_interleaving(tensor: Tensor, config: Config) -> Iterable[Tensor]:
     if ".q_proj." in tensor.name or ".k_proj." in tensor.name:  # noqa: SIM102
         if size > 0 and size % 2 == 0 and tensor.shape[0] % size == 0:  # the model refuses any other shape
             order = np.arange(tensor.shape[0]).reshape(-1, size // 2, 2).swapaxes(1, 2).ravel()
-            return [tensor.derive(lambda: tensor.mapped()[order])]
+            return [tensor.pick(order)]
     return [tensor]
 
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from foredraft.checkpoints.checkpoint import Description
 from foredraft.checkpoints.weights import Tensor, Weights, list_tensors
 from foredraft.errors import InputError
-from foredraft.models.family import ModelConfig
-from foredraft.models.gemma4 import MODEL_TYPES, Gemma4Config, Gemma4Layer, read_gemma4_config
-from foredraft.models.heads.head import Ends, Shape, require_fit
+from foredraft.models.family import Ends, ModelConfig
+from foredraft.models.gemma4 import MODEL_TYPES, Gemma4Config, read_gemma4_config
+from foredraft.models.heads.head import Shape, require_fit
 from foredraft.models.ops import FullAttention, Ops, Value
 from foredraft.models.registry import text_config
 from foredraft.models.settings import Settings
@@ -69,9 +69,7 @@ class Assistant(Generic[Value]):
         width, outer = decoder.hidden_size, config.target_hidden_size
         self._pre = ops.linear([weights.take("pre_projection.weight", width, 2 * outer)], sensitive=True)
         self._post = ops.linear([weights.take("post_projection.weight", outer, width)], sensitive=True)
-        self._layers = [
-            Gemma4Layer(decoder, ops, weights, f"model.layers.{i}", i) for i in range(decoder.layers)
-        ]
+        self._layers = decoder.build_layers(ops, weights)
         self._norm = ops.rms_norm(weights.take("model.norm.weight", width), decoder.epsilon)
         scored = checkpoint.output
         if config.clusters:

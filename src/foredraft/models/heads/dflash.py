@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from foredraft.checkpoints.checkpoint import Description
 from foredraft.checkpoints.weights import Tensor, Weights, list_tensors
+from foredraft.models.family import Ends, Modules
 from foredraft.models.heads.dflash_config import DFlashConfig
-from foredraft.models.heads.head import UNNEEDED, Ends, read_vocabulary
-from foredraft.models.layers import GatedMlp, Modules
+from foredraft.models.heads.head import UNNEEDED, read_vocabulary
+from foredraft.models.layers import GatedMlp
 from foredraft.models.llama import LlamaConfig
 from foredraft.models.ops import Attention, Ops, Value
 
@@ -38,7 +39,9 @@ class DFlash(Generic[Value]):
             ops.rms_norm(weights.take(f"{name}.weight", hidden), decoder.epsilon)
             for name in ("hidden_norm", "norm")
         )
-        self._layers = [_Layer(decoder, ops, weights, index) for index in range(decoder.layers)]
+        self._layers = [
+            _Layer(decoder, Modules(decoder, ops, weights, f"layers.{i}", i)) for i in range(decoder.layers)
+        ]
         self._output = ops.linear([checkpoint.output])
         self.markov = Markov(checkpoint, ops) if config.markov_rank else None
         self._ops, self._config, self._embedding_scale = ops, config, checkpoint.embedding_scale
@@ -89,19 +92,17 @@ class Markov(Generic[Value]):
 class _Layer(Generic[Value]):
     """Qwen3's, but with the queries' weights apart: the target's states need only keys and values."""
 
-    def __init__(self, decoder: LlamaConfig, ops: Ops[Value], weights: Weights, index: int) -> None:
-        modules = Modules(decoder, ops, weights, f"layers.{index}", index)
-        spec, width, bias = decoder.attention[index], decoder.hidden_size, decoder.qkv_bias
+    def __init__(self, decoder: LlamaConfig, modules: Modules[Value]) -> None:
+        spec, width, bias = modules.attention, decoder.hidden_size, decoder.qkv_bias
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self._input_norm, self._mlp_norm = (
-            modules.norm(f"{name}_layernorm", width) for name in ("input", "post_attention")
-        )
+        self._input_norm = modules.norm("input_layernorm")
+        self._mlp_norm = modules.norm("post_attention_layernorm")
         self._q_norm, self._k_norm = (modules.norm(f"self_attn.{x}_norm", spec.head_dim) for x in "qk")
         self._q = modules.linear("self_attn", width, bias, q_proj=queries)
         self._kv = modules.linear("self_attn", width, bias, k_proj=keys, v_proj=keys)
         self._o = modules.linear("self_attn", queries, decoder.output_bias, o_proj=width)
-        self._mlp = GatedMlp(modules, width, decoder.intermediate_size, ops.swiglu, bias=False)
-        self._ops, self._index, self._widths = ops, index, (keys, keys)
+        self._mlp = GatedMlp(modules, decoder.intermediate_size)
+        self._ops, self._index, self._widths = modules.ops, modules.index, (keys, keys)
 
     def keys_and_values(self, x: Value) -> tuple[Value, Value]:
         keys, values = self._ops.split(self._kv(x), self._widths)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from foredraft.errors import InputError
-from foredraft.models.heads.head import Shape, read_decoder, read_windows, require_fit
-from foredraft.models.llama import LlamaConfig
+from foredraft.models.heads.head import Shape, read_windows, require_fit, without_windows
+from foredraft.models.llama import LlamaConfig, read_llama_config
 from foredraft.models.settings import Settings
 
 _ABOUT_THE_HEAD = (
@@ -59,12 +59,10 @@ def read_dflash_config(values: Mapping[str, Any], name: str, target: Shape) -> D
     for key, neutral in _NEUTRAL.items():
         own.expect(key, *neutral)
     settings = {key: value for key, value in written.items() if key not in _ABOUT_THE_HEAD}
-    decoder = read_decoder(settings | {"model_type": "qwen3"}, name)  # whatever the target's family is
+    # Its layers are Qwen3's, whatever the target's family is.
+    decoder = read_llama_config(without_windows(settings) | {"model_type": "qwen3"}, name)
     require_fit(name, decoder.hidden_size, decoder.vocab_size, target)
-    dspark = (
-        "dspark"
-        in str([*map(own.get, ("architectures", "speculators_model_type", "projector_type"))]).lower()
-    )
+    names = [own.get(key) for key in ("architectures", "speculators_model_type", "projector_type")]
     theirs = own.get("speculators_model_type") == "dspark"  # speculators has defaults of its own
 
     def optional(key: str) -> float | None:
@@ -76,7 +74,7 @@ def read_dflash_config(values: Mapping[str, Any], name: str, target: Shape) -> D
         block_size=own.count("block_size", least=2, most=64),
         mask_token=own.count("mask_token_id", least=0, most=min(decoder.vocab_size, target.vocab_size) - 1),
         draft_vocab_size=own.count("draft_vocab_size", decoder.vocab_size, most=decoder.vocab_size),
-        scores_root=own.flag("sample_from_anchor", dspark),
+        scores_root=own.flag("sample_from_anchor", "dspark" in str(names).lower()),
         embedding_scale=optional("input_embedding_scale"),
         logit_scale=own.positive("output_multiplier", 1),
         soft_cap=optional("final_logit_softcapping"),
@@ -86,16 +84,12 @@ def read_dflash_config(values: Mapping[str, Any], name: str, target: Shape) -> D
 
 
 def _captures(config: Settings, layers: int) -> tuple[int, ...]:
-    # The first key names layers' outputs, and the second their inputs.
-    key, shift = (
-        ("target_layer_ids", 1) if config.get("target_layer_ids") else ("aux_hidden_state_layer_ids", 0)
-    )
+    key, shift = "target_layer_ids", 1  # it names layers' outputs, and the other key their inputs
+    if not config.get(key):
+        key, shift = "aux_hidden_state_layer_ids", 0
     ids = config.get(key)
-    if (
-        not ids
-        or not isinstance(ids, list)
-        or not all(type(i) is int and 0 <= i + shift <= layers for i in ids)
-    ):
+    usable = isinstance(ids, list) and all(type(i) is int and 0 <= i + shift <= layers for i in ids)
+    if not ids or not usable:
         raise InputError(
             f"{config.source}: {key} is {ids!r}, but the model has {layers} layers; use a head for this model"
         )

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from foredraft.errors import InputError
-from foredraft.models.heads.head import Shape, read_decoder, read_trained_length, read_windows, require_fit
-from foredraft.models.llama import LlamaConfig, is_llama_style
+from foredraft.models.heads.head import Shape, read_trained_length, read_windows, require_fit, without_windows
+from foredraft.models.llama import LlamaConfig, is_llama_style, read_llama_config
 from foredraft.models.settings import Settings
 
 # ModelOpt's switches, with the values that describe an EAGLE-3 head.
@@ -39,6 +39,10 @@ class Eagle3Config:
     feeds_back_normed: bool = False
     norms_logits: bool = True  # false only in some of our own version 1 exports
 
+    @property
+    def captured_width(self) -> int:
+        return len(self.captures) * self.target_hidden_size
+
 
 def default_captures(layers: int) -> tuple[int, ...]:
     return (2, layers // 2, layers - 3)
@@ -61,7 +65,7 @@ def read_eagle3_config(
     midlayer = any(tensor.startswith("midlayer.") for tensor in tensors)
     if midlayer or (written is values and not is_llama_style(settings)):
         settings |= _layer_type(tensors)
-    decoder = read_decoder(settings, name)
+    decoder = read_llama_config(without_windows(settings), name)
     windows = _windows(Settings(settings, config.source), decoder, trained_length)
 
     def flag(key: str, default: bool = False) -> bool:

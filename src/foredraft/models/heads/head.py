@@ -1,6 +1,8 @@
 """What the heads that draft a token at a time have in common, and what they need of their target."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,7 +11,6 @@ from numpy.typing import NDArray
 from foredraft.checkpoints.weights import Tensor, Weights
 from foredraft.errors import InputError
 from foredraft.models.family import ModelConfig
-from foredraft.models.llama import LlamaConfig, read_llama_config
 from foredraft.models.ops import Attention, Ops, Value
 from foredraft.models.settings import Settings
 
@@ -35,16 +36,6 @@ class Shape(Protocol):
     def layers(self) -> int: ...
 
 
-class Ends(Protocol):
-    """The target's tables, which a head may borrow."""
-
-    @property
-    def embedding(self) -> Tensor: ...
-
-    @property
-    def output(self) -> Tensor: ...
-
-
 class HeadModel(Protocol[Value]):
     """Row i pairs the target's states at position i with token i + 1, and predicts token i + 2."""
 
@@ -60,21 +51,20 @@ class HeadModel(Protocol[Value]):
         """What stands in for the target's state in the row of a drafted token."""
 
 
-class HeadCheckpoint(Protocol):
+@dataclass(frozen=True)
+class HeadCheckpoint(ABC):
+    """A head's files, checked against its target and completed from it."""
+
+    weights: Weights
+    embedding: Tensor  # by the target's ids
+    vocabulary: NDArray[np.int64]  # the target's id for each of the head's logits
+    captured_width: int  # of the states that it fuses
+
     @property
+    @abstractmethod
     def decoder(self) -> ModelConfig: ...
 
-    @property
-    def captured_width(self) -> int: ...
-
-    @property
-    def embedding(self) -> Tensor:
-        """By the target's ids."""
-
-    @property
-    def vocabulary(self) -> NDArray[np.int64]:
-        """The target's id for each of the head's logits."""
-
+    @abstractmethod
     def build(self, ops: Ops[Value]) -> HeadModel[Value]: ...
 
 
@@ -85,12 +75,8 @@ def read_trained_length(config: Settings, name: str) -> int | None:
     return ours.count("trained_length") if ours.get("trained_length") else None
 
 
-def read_decoder(settings: Mapping[str, Any], name: str) -> LlamaConfig:
-    """Without its windows, which `read_windows` gives."""
-    return read_llama_config(without_windows(settings), name)
-
-
 def without_windows(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For a family to read. A head's windows come from `read_windows`."""
     return {**settings, **dict.fromkeys(_ABOUT_WINDOWS)}
 
 

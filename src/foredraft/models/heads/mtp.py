@@ -1,14 +1,31 @@
 """A multi-token prediction head: one more decoder layer, between a projection and the target's output."""
 
-from collections.abc import Callable
-from typing import Generic
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic
 
-from foredraft.checkpoints.mtp_layout import MtpNames
-from foredraft.checkpoints.weights import Tensor, Weights
-from foredraft.models.family import ModelConfig, MtpLayer, plus_one
+import numpy as np
+
+from foredraft.checkpoints.checkpoint import Description
+from foredraft.checkpoints.mtp_layout import MtpNames, declared_mtp_heads, find_mtp
+from foredraft.checkpoints.weights import Tensor, Weights, list_tensors
+from foredraft.errors import InputError
+from foredraft.models.family import Ends, ModelConfig, Modules, MtpLayer, plus_one
+from foredraft.models.heads.head import (
+    HeadCheckpoint,
+    Shape,
+    read_trained_length,
+    read_vocabulary,
+    require_fit,
+    without_windows,
+)
 from foredraft.models.ops import Attention, Ops, Value
+from foredraft.models.registry import family_of, read_config, unimplemented
+from foredraft.models.settings import Settings
 
 Block = Callable[[Value, Attention[Value]], Value]  # a decoder layer and the final norm
+# Some checkpoints repeat the target's tables under the head's name.
+UNNEEDED = ("embed_tokens.weight", "shared_head.head.weight", "rotary_emb.inv_freq")
 
 
 class Mtp(Generic[Value]):
@@ -43,14 +60,14 @@ class Mtp(Generic[Value]):
         output: Tensor,
     ) -> "Mtp[Value]":
         """With a family's own layer, as `decoder` describes it."""
-        layer, centred = kind.build(decoder, ops, weights, names.block), kind.centred_norms
+        layer = kind.build(decoder, Modules(decoder, ops, weights, names.block, 0))
         scale = weights.take(f"{names.final_norm}.weight", decoder.hidden_size)
-        norm = ops.rms_norm(plus_one(scale) if centred else scale, decoder.epsilon)
+        norm = ops.rms_norm(plus_one(scale) if kind.centred_norms else scale, decoder.epsilon)
 
         def block(x: Value, attention: Attention[Value]) -> Value:
             return norm(layer(x, attention))
 
-        return cls(ops, weights, names, block, output, decoder.epsilon, centred)
+        return cls(ops, weights, names, block, output, decoder.epsilon, kind.centred_norms)
 
     def fuse(self, captured: Value) -> Value:
         return captured
@@ -64,3 +81,75 @@ class Mtp(Generic[Value]):
 
     def next_state(self, hidden: Value) -> Value:
         return hidden
+
+
+@dataclass(frozen=True)
+class MtpConfig:
+    settings: Mapping[str, Any]  # of the model whose kind of layer the block is
+    layer: MtpLayer | None  # of that model's family
+    decoder: ModelConfig | None  # the block, unless only transformers has its layer
+    captures: tuple[int]
+    draft_vocab_size: int
+
+
+@dataclass(frozen=True)
+class MtpCheckpoint(HeadCheckpoint):
+    """One head."""
+
+    config: MtpConfig
+    names: MtpNames
+    output: Tensor
+
+    @property
+    def decoder(self) -> ModelConfig:
+        assert self.config.decoder
+        return self.config.decoder
+
+    def build(self, ops: Ops[Value]) -> Mtp[Value]:
+        assert self.config.layer
+        model = Mtp.of(self.config.layer, self.decoder, ops, self.weights, self.names, self.output)
+        self.weights.refuse_unused(UNNEEDED)
+        return model
+
+
+def block_settings(values: Mapping[str, Any], name: str) -> dict[str, Any]:
+    config = Settings.of(values, name)
+    nested = config.section("transformer_layer_config").values or config.section("text_config").values
+    return {key: value for key, value in (nested or values).items() if key != "architectures"}
+
+
+def has_own_layer(settings: Mapping[str, Any]) -> bool:
+    """Whether the block is written against `Ops`, and so runs on every back end."""
+    family = family_of(settings)
+    return bool(family and family.mtp and not unimplemented(settings, ""))
+
+
+def read_mtp_config(values: Mapping[str, Any], name: str, target: Shape) -> MtpConfig:
+    config = Settings.of(values, name)
+    settings = block_settings(values, name)
+    block = Settings(settings, config.source)
+    require_fit(name, block.count("hidden_size"), block.count("vocab_size"), target)
+    family, decoder, trained_length = family_of(settings), None, read_trained_length(config, name)
+    if has_own_layer(settings):
+        one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+        decoder = read_config(without_windows(settings) | one_layer, name)
+        decoder = decoder.with_windows(trained_length or decoder.context_length)
+    size = config.count("draft_vocab_size", target.vocab_size, most=target.vocab_size)
+    return MtpConfig(settings, family.mtp if family else None, decoder, (target.layers + 1,), size)
+
+
+def open_mtp(description: Description, config: MtpConfig, ends: Ends) -> list[MtpCheckpoint]:
+    name, tensors = description.name, list_tensors(description.source)
+    heads, declared = find_mtp([tensor.name for tensor in tensors]), declared_mtp_heads(description.config)
+    if len(heads) < max(declared, 1):
+        raise InputError(
+            f"{name} holds {len(heads)} of {declared or 1} MTP layers; download or export it again"
+        )
+    whole = ends.output.shape[0]
+    vocabulary = read_vocabulary(Weights(name, tensors), config.draft_vocab_size, whole)
+    output = ends.output if np.array_equal(vocabulary, np.arange(whole)) else ends.output.rows(vocabulary)
+    owned = [Weights(name, [tensor for tensor in tensors if head.owns(tensor.name)]) for head in heads]
+    return [
+        MtpCheckpoint(weights, ends.embedding, vocabulary, output.shape[1], config, head, output)
+        for head, weights in zip(heads, owned, strict=True)
+    ]
