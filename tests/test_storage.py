@@ -64,3 +64,10 @@ def test_saving_over_an_open_file_is_whole_or_not_at_all(tmp_path):
         assert held.read() == b"old"
     save(path, b"newer\n")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"newer\n"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no mode bits")
+def test_saving_over_a_private_file_keeps_it_private(tmp_path):
+    (path := tmp_path / "chat.json").touch(0o600)
+    save(path, b"secret")
+    assert path.stat().st_mode & 0o777 == 0o600 and path.read_bytes() == b"secret"

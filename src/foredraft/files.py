@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +99,9 @@ def save(path: Path, data: bytes) -> None:
                 draft.write(data)
                 draft.flush()
                 os.fsync(draft.fileno())
-            replace(Path(folder, path.name), path.resolve())
+            with suppress(OSError):  # there may be no old file, or no modes on this file system
+                shutil.copymode(path, draft.name)
+            replace(Path(draft.name), path.resolve())
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 

@@ -18,18 +18,6 @@ _REPLACE_PAUSES = (0.01, 0.04, 0.15, 0.3, 0.5) if sys.platform == "win32" else (
 def private_folder(path: Path) -> Path:
     """Makes the folder if need be. Only this user can then read what is in it."""
     path.mkdir(0o700, parents=True, exist_ok=True)
-    return _restricted(path)
-
-
-def private_file(path: Path) -> Path:
-    """Makes an empty file if there is none. Only this user can then read it."""
-    # Never opened if it exists: closing it would drop a lock that SQLite holds in another thread.
-    with suppress(FileExistsError):
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-    return _restricted(path)
-
-
-def _restricted(path: Path) -> Path:
     if not system.restrict_to_owner(path):  # they could read prompts, and plant what changes replies
         raise PermissionError(errno.EACCES, "it belongs to another user", str(path))
     return path
