@@ -22,7 +22,7 @@ from foredraft.models.heads.dflash_config import read_dflash_config
 from foredraft.models.heads.eagle3 import open_eagle3
 from foredraft.models.heads.eagle3_config import read_eagle3_config
 from foredraft.models.heads.mtp import block_settings, has_own_layer, open_mtp, read_mtp_config
-from foredraft.models.registry import has_family, unimplemented
+from foredraft.models.registry import unimplemented
 
 
 class DraftPlan:
@@ -31,18 +31,19 @@ class DraftPlan:
     captures: Sequence[int] = ()  # the target's states that the drafter reads
     weight_bytes = 0
     stands_alone = False  # whether it may run on PyTorch while the target does not
+    _per_token = 0  # bytes in the drafter's own cache
 
     def __init__(self, draft: Draft, main: Checkpoint) -> None:
         self._description, self._name, self._main = draft.description, draft.name, main
 
     def runs_natively(self) -> bool:
-        return False
+        return True
 
     def describe(self, backend: Backend, target: Loadable) -> None:
         """Checks the config against the target, before any weights are fetched."""
 
     def bytes_per_token(self) -> int:
-        return 0
+        return self._per_token
 
     def open(self, target: Loadable) -> None:
         """Fetches and checks the files, before the slow part begins."""
@@ -59,8 +60,7 @@ class _Model(DraftPlan):
         self.stands_alone = self._translates
 
     def runs_natively(self) -> bool:
-        config = self._description.config
-        return has_family(config) and not unimplemented(config, self._name)
+        return not unimplemented(self._description.config, self._name)
 
     def describe(self, backend: Backend, target: Loadable) -> None:
         self._model = backend.describe(self._checkpoint, drafts=True)
@@ -90,9 +90,6 @@ class _Head(DraftPlan):
         self.weight_bytes = target.weight_bytes // target.layers  # about one of the target's layers
         self._per_token = 4 * target.hidden_size
 
-    def bytes_per_token(self) -> int:
-        return self._per_token
-
     def load(self, backend: Backend, target: Target[Any], cache_tokens: int) -> list[Drafter]:
         heads = [backend.load_head(head, cache_tokens) for head in self._heads]
         if isinstance(target, HotTarget):
@@ -108,9 +105,6 @@ class _Head(DraftPlan):
 
 class _Eagle3(_Head):
     _read = read_eagle3_config
-
-    def runs_natively(self) -> bool:
-        return True
 
     def open(self, target: Loadable) -> None:
         self._heads = [open_eagle3(self._description, target, target.ends())]
@@ -129,9 +123,6 @@ class _Mtp(_Head):
 class _DFlash(_Head):
     _read = read_dflash_config
 
-    def runs_natively(self) -> bool:
-        return True
-
     def describe(self, backend: Backend, target: Loadable) -> None:
         super().describe(backend, target)
         self.weight_bytes += (self._config.decoder.layers - 1) * (target.weight_bytes // target.layers)
@@ -148,16 +139,12 @@ class _DFlash(_Head):
 
 
 class _Assistant(DraftPlan):
-    def runs_natively(self) -> bool:
-        return True
-
     def describe(self, backend: Backend, target: Loadable) -> None:
         require_gemma4(self._name, self._main.config)
         self._config = read_assistant_config(self._description.config, self._name, target)
         self.captures = self._config.captures
-        self.weight_bytes = 2 * sum(
-            outputs * inputs for outputs, inputs, _ in self._config.decoder.shapes.matrices
-        )
+        matrices = self._config.decoder.shapes.matrices
+        self.weight_bytes = 2 * sum(outputs * inputs for outputs, inputs, _ in matrices)
 
     def open(self, target: Loadable) -> None:
         self._head = open_assistant(self._description, self._config, target.ends())

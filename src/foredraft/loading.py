@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,16 +35,17 @@ _WORDS = ("auto", "none")  # as drafts, they name no model
 class LoadOptions(BackendOptions):
     """`Engine.load`'s arguments, less the models."""
 
-    cache_dir: ModelName | None = field(default="", kw_only=True)  # None asks the environment
-    cache_dir_gb: float = field(default=DEFAULT_GB, kw_only=True)
-    history: bool | None = field(default=False, kw_only=True)
-    corpus: Corpus = field(default=None, kw_only=True)
-    chat_template: ModelName | None = field(default=None, kw_only=True)
-    downloads: bool = field(default=True, kw_only=True)  # whether draft="auto" may download a drafter
+    _: KW_ONLY
+    cache_dir: ModelName | None = ""  # None asks the environment
+    cache_dir_gb: float = DEFAULT_GB
+    history: bool | None = False
+    corpus: Corpus = None
+    chat_template: ModelName | None = None
+    downloads: bool = True  # whether draft="auto" may download a drafter
     # For a server with several models: the most bytes that this one may take, and a function that makes
     # room for it and returns its cache_tokens.
-    memory: int | None = field(default=None, kw_only=True)
-    reserve: Callable[[Footprint], int] | None = field(default=None, kw_only=True)
+    memory: int | None = None
+    reserve: Callable[[Footprint], int] | None = None
 
 
 @dataclass(frozen=True)
@@ -113,17 +114,18 @@ def _assemble(
     described = backend.describe(main)
     memory = backend.memory()
     budget = min(memory, options.memory or memory)
-    auto = AutoDraft(main, backend, described, budget, options.downloads) if draft == "auto" else None
     if plan:
         plan.describe(draft_backend, described)
         captures = plan.captures
     weight_bytes = described.weight_bytes + (plan.weight_bytes if plan else 0)
     require_memory(weight_bytes, memory)  # now, since the torch back end loads a model to size its cache
-    if auto:
+    per_token = described.bytes_per_token(captures) + (plan.bytes_per_token() if plan else 0)
+    per_token = max(per_token, 1)  # a model whose every layer is recurrent stores nothing
+    footprint = Footprint(weight_bytes, per_token, described.context_length, backend.device_name, memory)
+    auto = None
+    if draft == "auto":
+        auto = AutoDraft(main, backend, described, footprint, budget, options.downloads)
         footprint, captures = auto.choose()
-    else:
-        per_token = described.bytes_per_token(captures) + (plan.bytes_per_token() if plan else 0)
-        footprint = Footprint(weight_bytes, per_token, described.context_length, backend.device_name, memory)
     if options.reserve:
         cache_tokens = options.reserve(footprint)
     else:

@@ -229,6 +229,28 @@ def test_a_drafter_takes_no_memory_that_the_target_needs(models, target, hub, li
     assert None in seen and len(seen) > 1
 
 
+@pytest.mark.filterwarnings("ignore:on the torch back end")
+@pytest.mark.parametrize("drafter", ["maker/head", "maker/small"])
+def test_on_torch_each_model_loads_once_and_the_cache_keeps_its_size(models, hub, listed, tmp_path, drafter):
+    big = shutil.copytree(models / "target", tmp_path / "mine/big")
+    edit_config(big, max_position_embeddings=10**5)
+    if drafter != "maker/head":
+        (hub.root / "maker/head/model.safetensors").write_bytes(b"")
+    said = []
+    options = LoadOptions("torch", device="cpu", threads=1, progress=said.append, memory=int(1e8))
+    parts = assemble(big, "auto", options)
+    loaded = [line for line in said if line.startswith("Loading")]
+    assert parts.setup.draft == drafter and len(loaded) == len(set(loaded))
+    assert parts.target.context_length == assemble(big, None, options).target.context_length
+
+
+def test_an_embedding_model_is_not_listed(models, tmp_path):
+    for name in ("writes", "embeds"):
+        folder = shutil.copytree(models / "small", tmp_path / f"hub-cache/models--any--{name}/snapshots/0")
+    (folder / "modules.json").touch()
+    assert [row["name"] for row in json.loads(run_here("models", "--json").stdout)] == ["any/writes"]
+
+
 def test_heads_are_found_beside_a_file_and_in_its_repository(models, hub):
     names = ["mtp-Big-Q4_0.gguf", "mtp-Big-Q8_0.gguf", "dspark-Big-BF16.gguf", "mmproj-Big-Q8_0.gguf"]
     (repo := hub.root / "maker/Big-GGUF").mkdir(parents=True)

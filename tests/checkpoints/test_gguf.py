@@ -100,7 +100,7 @@ def test_a_quantized_tensor_stays_as_it_is_stored(tmp_path):
         assert (tensor.dtype, tensor.shape) == ("Q4_K", expected.shape)
         assert tensor.mapped().shape == (len(expected), 144) and tensor.mapped().flags.c_contiguous
         assert np.array_equal(tensor.read(), expected)
-        assert np.array_equal(tensor.table()[rows.tolist()], expected[rows])
+        assert np.array_equal(tensor.table()(rows.tolist()), expected[rows])
         assert tensor.rows(rows).dtype == "Q4_K" and np.array_equal(tensor.rows(rows).read(), expected[rows])
         assert np.array_equal(tensor.part(7, "row").read(), expected[7])
 

@@ -80,6 +80,12 @@ def test_a_rows_bits_do_not_depend_on_its_company(variant, made):
     assert_rows_are_independent(alone, together, TOKENS)
 
 
+def test_a_model_may_have_no_attention(tmp_path):
+    make_variant(tmp_path, "qwen3.5", num_hidden_layers=2, layer_types=["linear_attention"] * 2)
+    reply = Engine.load(tmp_path, threads=1).generate(TOKENS, Sampling(0, max_tokens=4, ignore_eos=True))
+    assert len(reply.token_ids) == 4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("weights", ["bf16", "q8"])
 @pytest.mark.parametrize("variant", VARIANTS)

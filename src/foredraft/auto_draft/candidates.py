@@ -18,6 +18,7 @@ from foredraft.checkpoints.hub import DESCRIPTION_FILES, cached_snapshots, files
 from foredraft.checkpoints.inventory import models_beside
 from foredraft.errors import InputError
 from foredraft.models.family import KnownSibling
+from foredraft.text.tokenizer import Tokenizer
 
 GENERAL_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _GENERAL_SHAPE = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "num_hidden_layers": 30}
@@ -81,6 +82,10 @@ class Search:
     def _size(self) -> float:
         return weights_read(self._main)
 
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Checkpoint(self._main).tokenizer
+
     def _own_mtp(self) -> Iterator[Candidate]:
         if has_own_mtp(self._main):
             yield Candidate(
@@ -126,7 +131,8 @@ class Search:
         siblings = self._siblings_among(others)
         yield from self._local_siblings(other for ratio, other in siblings if ratio >= _GOOD_RATIO)
         if name := self._known_sibling():
-            yield self._from_hub(name, _SIBLING, self._main)
+            known = self._from_hub(name, _SIBLING)
+            yield known._replace(open=lambda: self._as_sibling(known.open()))
         if self._size >= LEAST_FOR_GENERAL:
             yield from (_local(other, _GENERAL) for other in others if _is_general(other.description))
             yield self._from_hub(GENERAL_DRAFTER, _GENERAL)
@@ -135,7 +141,7 @@ class Search:
     def _local_siblings(self, others: Iterable[Neighbour]) -> Iterator[Candidate]:
         for other in others:
             try:
-                _checked((candidate := _local(other, _SIBLING)).open(), self._main)
+                self._as_sibling((candidate := _local(other, _SIBLING)).open())
             except InputError:
                 continue  # it has another tokenizer
             yield candidate
@@ -160,10 +166,16 @@ class Search:
                 return sibling.for_chat if main.has_chat_template else sibling.for_text
         return None
 
-    def _from_hub(self, repo: str, why: str, main: Description | None = None) -> Candidate:
+    def _as_sibling(self, found: Found) -> Found:
+        other = Checkpoint(found.draft.description)
+        if difference := self._tokenizer.first_difference(other.tokenizer):
+            raise InputError(f"{other.name} has another tokenizer than {self._main.name} ({difference})")
+        return found
+
+    def _from_hub(self, repo: str, why: str) -> Candidate:
         if snapshot := next(filter(has_weights, cached_snapshots(repo, None)), None):
-            return Candidate(repo, why, lambda: _checked(_open(snapshot, repo), main))
-        return Candidate(repo, why, lambda: _checked(self._fetch_description(repo), main), False)
+            return Candidate(repo, why, partial(_open, snapshot, repo))
+        return Candidate(repo, why, partial(self._fetch_description, repo), is_local=False)
 
     def _fetch_file(self, repo: str, revision: str, file: str, length: int | None) -> Found:
         self._require_memory(length or 0)
@@ -212,10 +224,3 @@ def _is_general(model: Description | None) -> bool:
 
 def _open(place: Path, name: str) -> Found:
     return Found(draft_of(Description(place), name))
-
-
-def _checked(found: Found, main: Description | None) -> Found:
-    """A sibling must have the target's tokenizer."""
-    if main:
-        Checkpoint(main).sibling(found.draft.description)
-    return found

@@ -1,6 +1,5 @@
 """`draft="auto"`: takes the first candidate that suits the target, fits in the memory to spare, and loads."""
 
-from functools import cache
 from typing import Any
 
 from foredraft.auto_draft.candidates import TOO_SMALL, Candidate, Search
@@ -20,17 +19,23 @@ class AutoDraft:
     """No candidate can fail the load, or change the target's back end or the size of its cache."""
 
     def __init__(
-        self, main: Checkpoint, backend: Backend, target: Loadable, memory: int, downloads: bool
+        self,
+        main: Checkpoint,
+        backend: Backend,
+        target: Loadable,
+        alone: Footprint,
+        memory: int,
+        downloads: bool,
     ) -> None:
-        self._main, self._backend, self._target, self._memory = main, backend, target, memory
-        self._candidates = iter(
-            Search(main.description, Downloader(backend.options.progress, downloads), self._require)
-        )
+        """`alone` is the target's footprint without a drafter."""
+        self._main, self._backend, self._target = main, backend, target
+        self._alone, self._memory = alone, memory
+        downloader = Downloader(backend.options.progress, downloads)
+        self._candidates = iter(Search(main.description, downloader, self._require))
         self._passed_over: list[str] = []
         self._taken: tuple[Candidate, DraftPlan] | None = None
-        self._bytes_per_token = cache(target.bytes_per_token)  # on the torch back end, this loads the model
         self._captures: tuple[int, ...] = ()
-        self._spare = (memory - target.weight_bytes) // 2  # until the size of the target's cache is known
+        self._captured_bytes = 0  # that those states take, for each token in the target's cache
         self._most_tokens = 0  # in the drafter's own cache
 
     @property
@@ -41,8 +46,13 @@ class AutoDraft:
         """What the target and its drafter will take, and the states that the target must keep for it."""
         self._take_next(target_loaded=False)
         if not self._taken:
-            self._captures = ()
-        return self._footprint(self._taken[1] if self._taken else None), self._captures
+            return self._alone, ()
+        plan, captured, most = self._taken[1], self._captured_bytes, self._most_tokens
+
+        def draft_bytes(tokens: int) -> int:
+            return plan.weight_bytes + captured * tokens + plan.bytes_per_token() * min(tokens, most)
+
+        return self._alone._replace(auto_draft_bytes=draft_bytes), self._captures
 
     def load(self, target: Target[Any], cache_tokens: int) -> list[Drafter]:
         """Some damage shows only now. The target is not loaded again, so what is left to try is a model."""
@@ -68,51 +78,38 @@ class AutoDraft:
 
     def _prepare(self, candidate: Candidate, target_loaded: bool) -> DraftPlan:
         """The cheap checks come first, so that no weights are downloaded in vain."""
+        if not target_loaded:
+            self._captured_bytes = 0
         found = candidate.open()
         plan = DRAFT_KINDS[found.draft.kind](found.draft, self._main)
         if not plan.runs_natively() and self._backend.name != "torch":
             raise InputError(f"it does not run on the {self._backend.name} back end")
         plan.describe(self._backend, self._target)
         if not target_loaded:
-            self._captures = tuple(plan.captures)
+            self._captures, target = tuple(plan.captures), self._target
+            self._captured_bytes = target.bytes_per_token(self._captures) - target.bytes_per_token(())
         elif plan.captures and tuple(plan.captures) != self._captures:
             raise InputError("the model was loaded for another head")
         self._require(plan.weight_bytes)
-
-        # The target's cache is as large as it would be alone. Half of what it leaves is for other programs.
-        alone = self._footprint(None)
-        tokens = alone.cache_tokens(self._backend.options.cache_tokens, self._memory)
-        spare = (self._memory - alone.total_bytes(tokens)) // 2 - self._captured_bytes * tokens
-        self._require(plan.weight_bytes, spare)
         found.fetch()
-        per_token = max(plan.bytes_per_token(), 1)
+        per_token, tokens = max(plan.bytes_per_token(), 1), self._cache_tokens()
         least_tokens = tokens if plan.captures else min(tokens, _LEAST_MODEL_CACHE)
-        self._require(plan.weight_bytes + per_token * least_tokens, spare)
-        self._most_tokens = (spare - plan.weight_bytes) // per_token
+        self._require(plan.weight_bytes + per_token * least_tokens)
+        self._most_tokens = (self._spare() - plan.weight_bytes) // per_token
         plan.open(self._target)
         return plan
 
-    @property
-    def _captured_bytes(self) -> int:
-        """For each token in the target's cache, the states that it keeps for a head, in bf16."""
-        return 2 * self._target.hidden_size * len(self._captures)
+    def _cache_tokens(self) -> int:
+        """The target's cache is as large as it would be alone."""
+        return self._alone.cache_tokens(self._backend.options.cache_tokens, self._memory)
 
-    def _footprint(self, plan: DraftPlan | None) -> Footprint:
-        target, backend, captured = self._target, self._backend, self._captured_bytes
-        per_token = max(self._bytes_per_token(self._captures) - captured, 1)
-        alone = Footprint(
-            target.weight_bytes, per_token, target.context_length, backend.device_name, backend.memory()
-        )
-        if plan is None:
-            return alone
-        weights, own, most = plan.weight_bytes, plan.bytes_per_token(), self._most_tokens
-        return alone._replace(
-            auto_draft_bytes=lambda tokens: weights + captured * tokens + own * min(tokens, most)
-        )
+    def _spare(self) -> int:
+        """Half of what the target leaves is for other programs."""
+        tokens = self._cache_tokens()
+        return (self._memory - self._alone.total_bytes(tokens)) // 2 - self._captured_bytes * tokens
 
-    def _require(self, size: int, spare: int | None = None) -> None:
-        spare = self._spare if spare is None else spare
-        if size > spare:
+    def _require(self, size: int) -> None:
+        if size > (spare := self._spare()):
             raise InputError(
                 f"it needs {size / 1e9:.2f} GB, and the model leaves it {max(spare, 0) / 1e9:.2f}"
             )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from foredraft.checkpoints.checkpoint import Description, head_kind
+from foredraft.checkpoints.checkpoint import Description
 from foredraft.checkpoints.inventory import LocalModel, local_models
 from foredraft.errors import InputError
 from foredraft.models.registry import read_config
@@ -30,8 +30,7 @@ class Neighbour:
     def description(self) -> Description | None:
         """None if it is no language model that can be read."""
         with suppress(Exception):  # any program may have left anything there
-            described = Description(self.model.place)
-            if not head_kind(described.config) and not _embeds(described):
+            if (described := Description(self.model.place)).generates_text:
                 return described
         return None
 
@@ -57,10 +56,3 @@ def size(model: Description, dimension: str) -> int:
     if isinstance(config.get("text_config"), dict):
         config = config["text_config"]
     return next((config[key] for key in _KEYS[dimension] if type(config.get(key)) is int), 0)
-
-
-def _embeds(model: Description) -> bool:
-    """An embedding model may have a language model's layers and tokenizer."""
-    if gguf := model.source.gguf:
-        return any(key.endswith(".pooling_type") and value for key, value in gguf.header.metadata.items())
-    return (model.source.folder / "modules.json").exists()

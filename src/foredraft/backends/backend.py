@@ -10,7 +10,6 @@ from typing import Any, Protocol, TypeVar
 
 from foredraft.backends.device import Device
 from foredraft.backends.hardware import thread_count
-from foredraft.backends.images import EmbeddingImageReader
 from foredraft.backends.native._kernels import Processor
 from foredraft.backends.native.packing import AS_STORED
 from foredraft.backends.runners.assistant import AssistantRunner
@@ -18,10 +17,11 @@ from foredraft.backends.runners.dflash import DFlashRunner
 from foredraft.backends.runners.head import HeadRunner
 from foredraft.backends.runners.recurrent import RecurrentTarget, StateBudget, state_budget
 from foredraft.backends.runners.target import TargetRunner
-from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.checkpoints.tensor import DENSE_TYPES, Quantization, Tensor
 from foredraft.checkpoints.weights import Weights
-from foredraft.decoding.protocols import ImageReader, Target
+from foredraft.decoding.protocols import ImageReader, Images, Target
+from foredraft.errors import require_extra
 from foredraft.models.family import EmbeddingAndHead, Ends, ModelConfig
 from foredraft.models.heads.assistant import AssistantCheckpoint
 from foredraft.models.heads.dflash import DFlashCheckpoint
@@ -171,8 +171,25 @@ class FamilyModel:
     def image_reader(self) -> ImageReader | None:
         if not has_causal_images(self.checkpoint.config):
             return None
-        return EmbeddingImageReader(self.checkpoint.description, self._backend.threads)
+        return _LateVisionTower(self.checkpoint.description, self._backend.threads)
 
 
 def _float_format(tensor: Tensor) -> Quantization:
     return Quantization(tensor.dtype.lower(), 8 * DENSE_TYPES[tensor.dtype].itemsize)
+
+
+class _LateVisionTower:
+    """PyTorch is imported for the first image, so text alone neither needs it nor waits for it."""
+
+    def __init__(self, description: Description, threads: int) -> None:
+        self._description, self._threads = description, threads
+
+    def read(self, text: str, images: Sequence[Any]) -> tuple[list[int], Images]:
+        return self._tower.read(text, images)
+
+    @cached_property
+    def _tower(self) -> ImageReader:
+        require_extra("torch", "reading images", "torch", "transformers")
+        from foredraft.backends.torch.vision_tower import VisionTower
+
+        return VisionTower(self._description, self._threads)

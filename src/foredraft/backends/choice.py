@@ -2,7 +2,6 @@
 
 import sys
 import warnings
-from collections.abc import Callable
 from typing import NamedTuple
 
 from foredraft.backends.backend import Backend, BackendOptions
@@ -13,8 +12,9 @@ from foredraft.cache.store import Store
 from foredraft.checkpoints.checkpoint import Description
 from foredraft.errors import BackendRefusal, InputError, has_modules, require_extra
 from foredraft.models.multimodal import has_causal_images
-from foredraft.models.registry import has_family, unimplemented
+from foredraft.models.registry import unimplemented
 
+BACKENDS = ("auto", "cuda", "native", "torch")
 _TORCH_MODULES = ("torch", "transformers")
 
 
@@ -28,48 +28,40 @@ class Job(NamedTuple):
 
 class Choice(NamedTuple):
     name: str
-    reason: str  # what ruled out the back end before it
+    reason: str = ""  # for torch: what ruled out the others
 
     def open(self, job: Job, store: Store | None = None) -> Backend:
         if job.torch_only_draft and self.name != "torch":
             raise InputError(
                 f'{job.torch_only_draft} does not run on the {self.name} back end; use backend "torch"'
             )
-        return BACKENDS[self.name].open(job.options, store, self.reason)
-
-
-def choose_backend(job: Job) -> Choice:
-    if (asked := job.options.backend) != "auto":
-        return Choice(asked, f'backend "{asked}"')
-    reason = ""
-    for name, candidate in BACKENDS.items():
-        if not (refusal := candidate.refuses(job)):
-            return Choice(name, reason)
-        reason = refusal
-    raise AssertionError("the last back end refuses nothing")
+        if self.name == "cuda":
+            return _open_cuda(job.options, store)
+        if self.name == "native":
+            return NativeBackend(job.options, store)
+        return _open_torch(job.options, store, self.reason)
 
 
 def check_backend(name: str) -> None:
-    if name not in (names := ("auto", *BACKENDS)):
-        raise InputError(f"backend must be one of {', '.join(names)}, not {name!r}")
+    if name not in BACKENDS:
+        raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {name!r}")
 
 
-def _cuda_refuses(job: Job) -> str | None:
-    """Where there is a GPU, the other reasons are found as it loads, and the user is told of them."""
-    device = job.options.device
-    if not may_have_gpu() or not str(device or "cuda").startswith("cuda"):
-        return "no GPU"
-    return _exact_refuses(job)
+def choose_backend(job: Job) -> Choice:
+    asked, device = job.options.backend, job.options.device
+    if asked != "auto":
+        return Choice(asked, f'backend "{asked}"')
+    if reason := _needs_transformers(job):
+        return Choice("torch", reason)
+    if may_have_gpu() and str(device or "cuda").startswith("cuda"):
+        return Choice("cuda")  # any reason against it is found as it loads, and the user is told
+    return Choice("native") if device in (None, "cpu") else Choice("torch", f"device {device!r}")
 
 
-def _native_refuses(job: Job) -> str | None:
-    device = job.options.device
-    return _exact_refuses(job) or (None if device in (None, "cpu") else f"device {device!r}")
-
-
-def _exact_refuses(job: Job) -> str | None:
+def _needs_transformers(job: Job) -> str | None:
+    """What our own families and kernels cannot run."""
     model, options = job.model, job.options
-    if not has_family(model.config):
+    if not model.family:
         return f"a model of type {model.config.get('model_type')!r}"
     # Without PyTorch, or in a format that only the native back end has, its text model runs alone.
     may_see = has_modules(*_TORCH_MODULES) and not (model.is_converted or options.weights in WEIGHT_FORMATS)
@@ -83,13 +75,12 @@ def _exact_refuses(job: Job) -> str | None:
     return next((form for form in formats if form in ("float32", "float16", "bfloat16")), None)
 
 
-def _open_cuda(options: BackendOptions, store: Store | None, reason: str) -> Backend:
+def _open_cuda(options: BackendOptions, store: Store | None) -> Backend:
     if not may_have_gpu():
         raise BackendRefusal("this machine has no NVIDIA driver")
     if missing := [module for module in ("torch", "triton") if not has_modules(module)]:
-        remedy = (
-            'run `pip install "foredraft[cuda]"`' if sys.platform == "linux" else "Triton runs only on Linux"
-        )
+        on_linux = sys.platform == "linux"
+        remedy = 'run `pip install "foredraft[cuda]"`' if on_linux else "Triton runs only on Linux"
         raise BackendRefusal(f"it needs {' and '.join(missing)}; {remedy}")
     for name, value in (("weights", options.weights), ("draft_weights", options.draft_weights)):
         if value not in (None, "bf16", "q8"):
@@ -114,15 +105,3 @@ def _open_torch(options: BackendOptions, store: Store | None, reason: str) -> Ba
     from foredraft.backends.torch.backend import TorchBackend  # PyTorch is slow to import
 
     return TorchBackend(options)
-
-
-class _Candidate(NamedTuple):
-    refuses: Callable[[Job], str | None]  # says what it cannot run
-    open: Callable[[BackendOptions, Store | None, str], Backend]
-
-
-BACKENDS = {
-    "cuda": _Candidate(_cuda_refuses, _open_cuda),
-    "native": _Candidate(_native_refuses, lambda options, store, reason: NativeBackend(options, store)),
-    "torch": _Candidate(lambda job: None, _open_torch),  # transformers' own models, as the last resort
-}

@@ -14,10 +14,10 @@ from foredraft.models.family import ModelConfig
 from foredraft.models.ops import FullAttention, Ops, Value
 
 Ids = NDArray[np.int64]
+Floats = NDArray[np.float32]
 Array: TypeAlias = Any  # rows of numbers in the device's memory: a NumPy array or a PyTorch tensor
-Input = (
-    int | Tensor
-)  # of a program: the width of the rows that it is given, or a table that it looks ids up in
+# Of a program: the width of the rows that it is given, or a table that it looks ids up in.
+Input = int | Tensor
 
 
 class Program(Protocol):

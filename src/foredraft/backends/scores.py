@@ -4,12 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
 
-from foredraft.backends.device import Ids
+from foredraft.backends.device import Floats, Ids
 from foredraft.decoding.protocols import Scores
-
-Floats = NDArray[np.float32]
 
 
 class SubsetScores:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from foredraft.checkpoints.chat_format import GivenTemplate, give_template, give_usual_template, says_chat
-from foredraft.checkpoints.foreign import refuse_other_forms
 from foredraft.checkpoints.hub import Source
 from foredraft.checkpoints.mtp_layout import find_mtp
 from foredraft.checkpoints.scheme import take_scheme
@@ -45,7 +44,7 @@ class Description:
             self.source = Source(name, GGUF_LAYOUTS)
             self.name = self.source.name
             if not self.source.gguf and not (self.source.folder / "config.json").exists():
-                refuse_other_forms(self.name, self.source.folder)
+                self.source.refuse_adapter()
                 raise InputError(
                     f"{self.name} has no config.json or GGUF file; give a model with safetensors or in GGUF"
                 )
@@ -67,7 +66,9 @@ class Description:
         """False for a draft head, and for the encoders and others that share the hub's cache."""
         named = any(name in str(self.config.get("architectures")) for name in _GENERATORS)
         decodes = self.family is not None or (named and not self.config.get("is_encoder_decoder"))
-        return decodes and not head_kind(self.config)
+        # An embedding model may have a language model's config. sentence-transformers saves this beside it.
+        embeds = not self.source.gguf and (self.source.folder / "modules.json").exists()
+        return decodes and not embeds and not head_kind(self.config)
 
     @property
     def weight_type(self) -> str:
@@ -79,12 +80,11 @@ class Description:
     @property
     def has_chat_template(self) -> bool:
         """Its own or a usual one: whether it is for chat. Found without building the tokenizer."""
-        folder, gguf = self.source.folder, self.source.gguf
-        return says_chat(self.source) or bool(
-            gguf.chat_template
-            if gguf
-            else find_template(folder, read_settings(folder / "tokenizer_config.json"))
-        )
+        if says_chat(source := self.source):
+            return True
+        if source.gguf:
+            return bool(source.gguf.chat_template)
+        return bool(find_template(source.folder, read_settings(source.folder / "tokenizer_config.json")))
 
 
 class Checkpoint:
@@ -119,13 +119,6 @@ class Checkpoint:
         if turn_end and self.tokenizer.has_added_token(turn_end):
             ids.append(self.tokenizer.id_of(turn_end))
         self.end_tokens = frozenset(token for token in [*ids, self.tokenizer.end_token] if token is not None)
-
-    def sibling(self, description: Description) -> "Checkpoint":
-        """Opens a checkpoint that must share this one's tokenizer."""
-        other = Checkpoint(description)
-        if difference := self.tokenizer.first_difference(other.tokenizer):
-            raise InputError(f"{other.name} has another tokenizer than {self.name} ({difference})")
-        return other
 
     def open_weights(self) -> Weights:
         """The model's own tensors, without any MTP layers."""

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from foredraft.checkpoints.hub import hub_client
+from foredraft.checkpoints.hub import hub_client, progress_bar
 from foredraft.errors import InputError
 
 ANSWER_SECONDS = 1.8  # for a list of files, a file's size, or a config
@@ -46,7 +46,7 @@ class Downloader:
         """Gives the file's place in the hub's cache."""
 
         def download(hub: Any) -> str:
-            bar = _progress_bar(hub, self._hear, shown=file.endswith((".gguf", ".safetensors")))
+            bar = progress_bar(hub, file.endswith((".gguf", ".safetensors")), self._hear)
             return str(hub.hf_hub_download(repo, file, revision=revision, tqdm_class=bar))
 
         return Path(self._ask(repo, download, patience))
@@ -55,10 +55,10 @@ class Downloader:
         return [self.fetch(repo, revision, file, STALL_SECONDS) for file in files]
 
     def _size_of(self, repo: str, revision: str, file: str) -> int:
-        found = self._ask(
-            repo, lambda hub: hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, revision=revision))
-        )
-        return int(found.size or 0)
+        def ask(hub: Any) -> int:
+            return int(hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, revision=revision)).size or 0)
+
+        return self._ask(repo, ask)
 
     def _hear(self) -> None:
         if self._refusal:
@@ -86,9 +86,7 @@ class Downloader:
                 self._silent_ticks += 1
                 thread.join(_TICK)
             error = outcome.exception() if outcome.done() else TimeoutError()
-            if error is None or isinstance(
-                error, hub.errors.HfHubHTTPError
-            ):  # it answered, if only to refuse
+            if error is None or isinstance(error, hub.errors.HfHubHTTPError):  # a refusal is an answer too
                 return outcome.result()
         cause = error.strerror if isinstance(error, OSError) else None  # such as a full disk
         self._refusal = f"it cannot be downloaded: {cause or 'the hub is out of reach'}"
@@ -98,15 +96,3 @@ class Downloader:
 def _is_from_elsewhere(record: logging.LogRecord) -> bool:
     """A thread that was left behind goes on retrying, and would say so in the middle of a reply."""
     return record.threadName != _THREAD
-
-
-def _progress_bar(hub: Any, on_progress: Callable[[], None], shown: bool) -> type:
-    class Bar(hub.utils.tqdm):  # type: ignore[misc]
-        def __init__(self, *args: object, **options: Any) -> None:
-            super().__init__(*args, **options | ({} if shown else {"disable": True}))
-
-        def update(self, n: float = 1) -> Any:
-            on_progress()
-            return super().update(n)
-
-    return Bar

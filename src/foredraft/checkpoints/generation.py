@@ -38,6 +38,5 @@ def suppressed_tokens(settings: Mapping[str, Any], name: str, vocab_size: int) -
 
 def _bad_words(settings: Mapping[str, Any]) -> list[list[Any]]:
     words = settings.get("bad_words_ids") or []
-    return [
-        word if isinstance(word, list) else [None] for word in (words if isinstance(words, list) else [0])
-    ]
+    words = words if isinstance(words, list) else [None]  # which then fails the check of their types
+    return [word if isinstance(word, list) else [None] for word in words]

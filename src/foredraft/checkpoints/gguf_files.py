@@ -34,9 +34,9 @@ def tagged_models(files: Iterable[str]) -> dict[str, str]:
     ggufs = [file for file in ggufs if not _COMPANION.search(file)] or ggufs
     stems = {_PART.sub("", file)[: -len(".gguf")]: file for file in reversed(ggufs)}
     tags = {stem: found[1].upper() if (found := _TAG.search(stem)) else None for stem in sorted(stems)}
-    everyone = list(tags.values())
+    all_tags = list(tags.values())
     return {
-        tag if tag and everyone.count(tag) == 1 else stems[stem]: stems[stem] for stem, tag in tags.items()
+        tag if tag and all_tags.count(tag) == 1 else stems[stem]: stems[stem] for stem, tag in tags.items()
     }
 
 

@@ -5,7 +5,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from foredraft.checkpoints import ollama
 from foredraft.checkpoints.gguf.layout import GgufLayout
 from foredraft.checkpoints.gguf_files import USUAL_TAG, choose, is_gguf, parts_of, tagged_models
 from foredraft.errors import InputError
-from foredraft.files import read_object
+from foredraft.files import read_object, read_settings
 
 if TYPE_CHECKING:
     from foredraft.checkpoints.gguf.model import GgufModel
@@ -71,6 +71,15 @@ class Source:
         missing = [file for file in files if not (self.folder / file).exists()]
         if missing and self.repo:
             _download(self.name, self.repo, self.folder.name, missing)  # a snapshot is named after its commit
+
+    def refuse_adapter(self) -> None:
+        """Explains a missing file, if the folder holds a LoRA adapter."""
+        if (path := self.folder / "adapter_config.json").exists():
+            base = read_settings(path).get("base_model_name_or_path") or "its base model"
+            raise InputError(
+                f"{self.name} is a LoRA adapter; merge it into {base} with PEFT's merge_and_unload, "
+                "and give that"
+            )
 
     def remote_tensor_names(self, file: str) -> list[str]:
         """Reads the file's header on the hub. The list is empty if that fails."""
@@ -144,21 +153,15 @@ def _is_transformers_model(files: list[str]) -> bool:
 
 def _download(name: str, repo: str, revision: str | None, files: Sequence[str], quiet: bool = False) -> Path:
     with hub_client(name) as hub:
-
-        class Silent(hub.utils.tqdm):  # type: ignore[misc,name-defined]
-            """Only weights take long enough to need a bar."""
-
-            def __init__(self, *args: object, **options: object) -> None:
-                super().__init__(*args, **{**options, "disable": True})
-
-        options = {"allow_patterns": list(map(glob.escape, files)), "tqdm_class": Silent if quiet else None}
+        silent = progress_bar(hub, shown=False)  # only weights take long enough to need a bar
+        options = {"allow_patterns": list(map(glob.escape, files)), "tqdm_class": silent if quiet else None}
         try:
             return Path(hub.snapshot_download(repo, revision=revision, **options))
         except hub.errors.LocalEntryNotFoundError as error:
             if getattr(getattr(error.__cause__, "response", None), "status_code", None) != 404:
                 raise
         # A mirror's record of a model can name a commit that it lacks. A file says which one it has.
-        config = Path(hub.hf_hub_download(repo, "config.json", revision=revision, tqdm_class=Silent))
+        config = Path(hub.hf_hub_download(repo, "config.json", revision=revision, tqdm_class=silent))
         return Path(hub.snapshot_download(repo, revision=config.parent.name, **options))
 
 
@@ -215,3 +218,15 @@ def hub_client(name: str) -> Iterator[Any]:
     finally:
         utils.logging.set_verbosity(verbosity)
     raise InputError(f"cannot load {name}: {remedy}")
+
+
+def progress_bar(hub: Any, shown: bool, on_progress: Callable[[], None] = lambda: None) -> type:
+    class Bar(hub.utils.tqdm):  # type: ignore[misc]
+        def __init__(self, *args: object, **options: Any) -> None:
+            super().__init__(*args, **options | ({} if shown else {"disable": True}))
+
+        def update(self, n: float = 1) -> Any:
+            on_progress()
+            return super().update(n)
+
+    return Bar

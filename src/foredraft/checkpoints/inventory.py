@@ -48,8 +48,7 @@ def models_beside(source: Source) -> list[LocalModel]:
     found = []
     with contextlib.suppress(OSError):
         for file in tagged_models(path.name for path in folder.iterdir()).values():
-            size = _size([folder / part for part in parts_of(file)])
-            found.append(LocalModel(str(folder / file), folder / file, size))
+            found.append(_gguf_model(str(folder / file), folder, file))
         for config in sorted(folder.glob("*/config.json")):
             found += _in_snapshot(str(config.parent), config.parent, files=[])
     return found
@@ -62,9 +61,11 @@ def _in_snapshot(repo: str, snapshot: Path, files: list[str]) -> Iterator[LocalM
             size = _size([snapshot / file for file in shards]) or _size([snapshot / "pytorch_model.bin"])
             yield LocalModel(repo, snapshot, size)
     for tag, file in tagged_models(files).items():
-        yield LocalModel(
-            f"{repo}:{tag}", snapshot / file, _size([snapshot / part for part in parts_of(file)])
-        )
+        yield _gguf_model(f"{repo}:{tag}", snapshot, file)
+
+
+def _gguf_model(name: str, folder: Path, file: str) -> LocalModel:
+    return LocalModel(name, folder / file, _size([folder / part for part in parts_of(file)]))
 
 
 def _size(paths: Sequence[Path]) -> int:

@@ -94,11 +94,8 @@ class _Module:
 
     def packed_integers(self) -> Tensor:
         outputs, words = self._matrix(self.packed, "I32")
-        shape, scales, zeros = (
-            self._take("weight_shape"),
-            self._take("weight_scale"),
-            self._take_if("weight_zero_point"),
-        )
+        shape, scales = self._take("weight_shape"), self._take("weight_scale")
+        zeros = self._take_if("weight_zero_point")
         self._require(shape.shape == (2,) and shape.dtype in ("I32", "I64"))
         rows, inputs = shape.read().tolist()
         bits = words * 32 // max(inputs, 1)
@@ -199,11 +196,8 @@ class _Module:
         """For each row and each column of the weights, its place in the grid of scales."""
         places = []
         for count, groups in zip(shape, grid, strict=True):
-            sizes = [
-                size
-                for size in (*self.scheme.group_sizes, count // groups)
-                if size and -(-count // size) == groups
-            ]
+            possible = (*self.scheme.group_sizes, count // groups)
+            sizes = [size for size in possible if size and -(-count // size) == groups]
             self._require(bool(sizes))
             places.append(np.arange(count) // sizes[0])
         if order:  # with activation ordering, a group's columns are scattered
@@ -232,9 +226,8 @@ class _Module:
         return np.asarray(values.view(np.uint8) + np.uint8(2 ** (bits - 1)))
 
     def _take_if(self, part: str) -> Tensor | None:
-        return (
-            self._take(part) if part in self.scheme.required else self.rest.pop(f"{self.prefix}.{part}", None)
-        )
+        required = part in self.scheme.required
+        return self._take(part) if required else self.rest.pop(f"{self.prefix}.{part}", None)
 
     def _take(self, part: str) -> Tensor:
         if tensor := self.rest.pop(f"{self.prefix}.{part}", None):

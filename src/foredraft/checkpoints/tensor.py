@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -46,8 +46,7 @@ class Quantization(NamedTuple):
     bits: float  # about how many a weight takes once loaded
 
 
-class Table(Protocol):
-    def __getitem__(self, rows: list[int], /) -> NDArray[Any]: ...
+Table = Callable[[list[int]], NDArray[Any]]  # gives the values of these rows
 
 
 @dataclass(frozen=True)
@@ -77,6 +76,9 @@ class Tensor:
     def read(self) -> NDArray[Any]:
         """A copy of the values. Quantized ones are decoded to float32."""
         return self.floats() if self.quantized else np.array(self.mapped()).reshape(self.shape)
+
+    def float32(self) -> NDArray[np.float32]:
+        return self.read().astype(np.float32)
 
     def floats(self) -> NDArray[Any]:
         """The values, copied only if they must be decoded."""
@@ -127,7 +129,7 @@ class LoadedTensor(Tensor):
         return self.values
 
     def table(self) -> Table:
-        return _DecodingTable(self.values, self.dtype)
+        return lambda rows: decode(self.values[rows], self.dtype)
 
     def part(self, index: int, name: str) -> Tensor:
         return replace(self, name=name, shape=self.shape[1:], values=self.values[index])
@@ -143,7 +145,8 @@ class DerivedTensor(Tensor):
         return np.ascontiguousarray(self.compute())
 
     def table(self) -> Table:
-        return _DecodingTable(np.array(self.mapped()), self.dtype)
+        stored = np.array(self.mapped())
+        return lambda rows: decode(stored[rows], self.dtype)
 
     def part(self, index: int, name: str) -> Tensor:
         return self.derive(lambda: self.compute()[index], name=name, shape=self.shape[1:])
@@ -176,15 +179,6 @@ def _decode_q1_0(stored: NDArray[np.uint8]) -> NDArray[np.float32]:
     return np.where(positive, scales, -scales).reshape(*stored.shape[:-1], -1)
 
 
-@dataclass(frozen=True)
-class _DecodingTable:
-    stored: NDArray[Any]
-    dtype: str
-
-    def __getitem__(self, rows: list[int]) -> NDArray[Any]:
-        return decode(self.stored[rows], self.dtype)
-
-
 class RowReader:
     """Reads rows of a matrix from its file when asked. A token needs one row of a very large table."""
 
@@ -195,7 +189,7 @@ class RowReader:
         weakref.finalize(self, os.close, self._file)
         self._version, self._checksums = self._stat(), self._sum()
 
-    def __getitem__(self, rows: Sequence[int]) -> NDArray[Any]:
+    def __call__(self, rows: Sequence[int]) -> NDArray[Any]:
         size, start = self._row_bytes, self._tensor.offset
         while True:
             data = b"".join([system.read_at(self._file, size, start + row * size) for row in rows])

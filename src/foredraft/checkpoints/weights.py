@@ -6,13 +6,11 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from foredraft.checkpoints.foreign import refuse_other_forms
 from foredraft.checkpoints.hub import Source, weight_files
 from foredraft.checkpoints.quantized import present
 from foredraft.checkpoints.scheme import take_scheme
 from foredraft.checkpoints.tensor import BLOCK_TYPES, FLOATS, INTEGERS
 from foredraft.checkpoints.tensor import LoadedTensor as LoadedTensor
-from foredraft.checkpoints.tensor import Table as Table
 from foredraft.checkpoints.tensor import Tensor as Tensor
 from foredraft.errors import InputError
 from foredraft.files import read_object, read_settings, refuse_lfs_pointer
@@ -24,7 +22,6 @@ class Weights:
     def __init__(self, name: str, tensors: Iterable[Tensor]) -> None:
         self.name = name
         self.tensors = {tensor.name: tensor for tensor in tensors}
-        self._unused = set(self.tensors)
         self.taken: dict[str, Tensor] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -39,13 +36,13 @@ class Weights:
         if tensor.dtype not in (INTEGERS if integers else FLOATS + BLOCK_TYPES):
             remedy = "it must hold integers" if integers else "use a bf16, f16 or f32 checkpoint"
             raise InputError(f"{self.name}: {name} is {tensor.dtype}; {remedy}")
-        self._unused.discard(name)
         self.taken[name] = tensor
         return tensor
 
     def refuse_unused(self, harmless_suffixes: tuple[str, ...]) -> None:
         """A tensor that nothing took means that the model is not the one its config describes."""
-        unused = sorted(name for name in self._unused if not name.endswith(harmless_suffixes))
+        untaken = self.tensors.keys() - self.taken.keys()
+        unused = sorted(name for name in untaken if not name.endswith(harmless_suffixes))
         if unused:
             raise InputError(f"{self.name} has the tensor {unused[0]}, which its config does not explain")
 
@@ -60,7 +57,7 @@ def list_tensors(source: Source) -> list[Tensor]:
         source.fetch(["model.safetensors"])
         files = weight_files(source.folder)
         if not (source.folder / files[0]).exists():
-            refuse_other_forms(source.name, source.folder)
+            source.refuse_adapter()
     tensors = [tensor for file in files for tensor in _list(source.folder / file)]
     scheme = take_scheme(source.name, read_settings(source.folder / "config.json"))
     return present(tensors, scheme) if scheme else tensors

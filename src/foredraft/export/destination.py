@@ -10,9 +10,13 @@ from foredraft.files import read_settings
 LOCK_FILE = ".training.lock"
 
 
+def nearest_existing(out: Path) -> Path:
+    return next(path for path in (out, *out.resolve().parents) if path.exists())
+
+
 def check_destination(out: Path, overwrite: bool) -> None:
     try:
-        nearest = next(path for path in (out, *out.resolve().parents) if path.exists())
+        nearest = nearest_existing(out)
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"{nearest} is not a folder that can be written; choose another --out")
         occupied = out.exists() and any(path.name != LOCK_FILE for path in out.iterdir())

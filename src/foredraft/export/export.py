@@ -71,7 +71,7 @@ def export_head(
 
 def _same(ours: Tensor, theirs: Tensor) -> bool:
     rows = np.arange(0, min(ours.shape[0], theirs.shape[0]), 97)
-    a, b = (tensor.rows(rows).read().astype(np.float32) for tensor in (ours, theirs))
+    a, b = (tensor.rows(rows).float32() for tensor in (ours, theirs))
     return a.shape == b.shape and np.allclose(a, b, rtol=0.01, atol=1e-4)  # one may be f16, and one bf16
 
 

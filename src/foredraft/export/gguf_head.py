@@ -10,7 +10,8 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from foredraft.checkpoints.checkpoint import Checkpoint, Description
+from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.gguf.header import read_header
 from foredraft.checkpoints.gguf.vocabulary import splitting_name
 from foredraft.checkpoints.weights import Tensor
 from foredraft.errors import InputError
@@ -91,7 +92,7 @@ def _rope(spec: AttentionSpec) -> tuple[float, NDArray[np.float32]]:
 
 def _stored(tensor: Tensor, head_dim: int) -> tuple[NDArray[Any], str]:
     if len(tensor.shape) == 1:
-        return tensor.read().astype(np.float32), "F32"
+        return tensor.float32(), "F32"
     rows = np.arange(tensor.shape[0])
     if tensor.name.endswith(("q_proj.weight", "k_proj.weight")):  # each RoPE pair's rows go side by side
         rows = rows.reshape(-1, 2, head_dim // 2).swapaxes(1, 2).ravel()
@@ -100,10 +101,9 @@ def _stored(tensor: Tensor, head_dim: int) -> tuple[NDArray[Any], str]:
 
 def _tokenizer_keys(target: Checkpoint, vocab_size: int) -> Mapping[str, Any]:
     """llama.cpp compares a draft's vocabulary with its model's."""
-    if target.description.source.gguf:
-        reopened = Description(target.name).source.gguf  # building a tokenizer empties the first header
-        assert reopened
-        return {key: value for key, value in reopened.header.metadata.items() if key.startswith("tokenizer.")}
+    if paths := target.description.source.gguf_paths:
+        metadata = read_header(paths[0], target.name).metadata  # building a tokenizer empties the first copy
+        return {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
     tokenizer, folder = target.tokenizer, target.description.source.folder
     pipeline = tokenizers.Tokenizer.from_str(text := read_text(folder / "tokenizer.json"))
     if not (splitting := splitting_name(pipeline)):

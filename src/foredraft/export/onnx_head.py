@@ -96,12 +96,8 @@ class _Attention:
         )
 
         def swapped(x: str) -> str:
-            return node(
-                "Concat",
-                node("Slice", x, [half], [2 * half], [3]),
-                node("Slice", x, [0], [half], [3]),
-                axis=3,
-            )
+            low, high = ([0], [half], [3]), ([half], [2 * half], [3])  # starts, ends and axes
+            return node("Concat", node("Slice", x, *high), node("Slice", x, *low), axis=3)
 
         return [node("Add", node("Mul", x, cos), node("Mul", swapped(x), sin)) for x in values]
 

@@ -108,7 +108,7 @@ class OnnxOps:
 
 
 def _joined(tensors: Sequence[Tensor]) -> NDArray[np.float32]:
-    return np.concatenate([tensor.floats().astype(np.float32) for tensor in tensors])
+    return np.concatenate([tensor.float32() for tensor in tensors])
 
 
 def _declare(name: str, port: Port) -> onnx.ValueInfoProto:

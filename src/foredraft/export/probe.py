@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.backends.device import Floats
 from foredraft.backends.native.device import NativeDevice
 from foredraft.backends.native.processor import open_processor
 from foredraft.backends.runners.head import HeadRunner
@@ -15,7 +16,6 @@ from foredraft.models.heads.eagle3 import Eagle3Checkpoint
 
 Arrays = dict[str, NDArray[Any]]
 Graph = Callable[[Arrays], Arrays]
-Floats = NDArray[np.float32]
 
 _PREFILL, _STEPS = 6, 3
 _TOLERANCE = 0.01  # of the logits' spread; the kernels round weights to bf16 and keys to f16
@@ -55,18 +55,18 @@ class Probe:
     def run_graphs(self, fc: Graph, layer: Graph, cached: bool = True) -> Floats:
         """Unless `cached`, each step reads all the earlier rows again."""
         spec = self._head.config.decoder.attention[0]
-        embeddings = self._head.embedding.rows(np.array(self._tokens)).read().astype(np.float32)
+        embeddings = self._head.embedding.rows(np.array(self._tokens)).float32()
         states = fc({"fc_hidden": self._captured[None]})["hidden_states"]
         past, rows = np.zeros((2, 1, 0, spec.kv_heads, spec.head_dim), np.float32), []
         for end in range(_PREFILL, len(self._tokens) + 1):
             start = past.shape[2]
             behind = np.arange(start, end)[:, None] - np.arange(end)
-            hidden = (behind < 0) | (behind >= spec.window)
+            masked = (behind < 0) | (behind >= spec.window)
             outputs = layer(
                 {
                     "input_embed": embeddings[start:end],
                     "hidden_states": states[:, start:],
-                    "attention_mask": (hidden * np.finfo(np.float32).min).astype(np.float32)[None, None],
+                    "attention_mask": (masked * np.finfo(np.float32).min).astype(np.float32)[None, None],
                     "position_ids": np.arange(start, end, dtype=np.int32)[None],
                     "past_key_values": past,
                     "logits_index": np.array([0 if end == _PREFILL else -1], np.int32),

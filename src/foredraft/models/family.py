@@ -100,7 +100,7 @@ class EmbeddingAndHead(Ends):
 
 def plus_one(weight: Tensor) -> Tensor:
     """The scale of a zero-centred norm."""
-    return LoadedTensor.of(weight.name, weight.read().astype(np.float32) + 1, weight.path)
+    return LoadedTensor.of(weight.name, weight.float32() + 1, weight.path)
 
 
 @dataclass(frozen=True)
@@ -163,15 +163,7 @@ class Decoder(Generic[Value]):
         self, embeddings: Value, attention: FullAttention[Value], captures: Sequence[int] = ()
     ) -> tuple[Value, list[Value]]:
         """The last layer's output, and the states in `captures`, numbered as `Shape` says."""
-        return self._through(self.layers, embeddings, attention, captures)
-
-    def _through(
-        self,
-        layers: Sequence[Layer[Value]],
-        x: Value,
-        attention: FullAttention[Value],
-        captures: Sequence[int],
-    ) -> tuple[Value, list[Value]]:
+        x, layers = embeddings, self._layers_for(embeddings)
         if self._embedding_scale != 1:
             x = self.ops.scale(x, self._embedding_scale)
         inputs = {}
@@ -183,6 +175,10 @@ class Decoder(Generic[Value]):
         if len(self.layers) + 1 in captures:
             inputs[len(self.layers) + 1] = self.norm(x)
         return x, [inputs[index] for index in captures]
+
+    def _layers_for(self, embeddings: Value) -> Sequence[Layer[Value]]:
+        """A family may give each layer an input of its own."""
+        return self.layers
 
     def output_layer(self, linear: Callable[[Value], Value]) -> Callable[[Value], Value]:
         """From the last layer's output to logits. `linear` applies `tables.output`, or some of its rows."""

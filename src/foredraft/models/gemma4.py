@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, cast
 
-import numpy as np
-
 from foredraft.checkpoints.gguf.layout import Config, GgufLayout, Keys
 from foredraft.checkpoints.weights import Weights
 from foredraft.errors import InputError
@@ -55,17 +53,15 @@ class Gemma4(Decoder[Value]):
         super().__init__(config, ops, weights, GEMMA4.embedding_scale(width))
         self._per_layer_width = each
 
-    def hidden(
-        self, embeddings: Value, attention: FullAttention[Value], captures: Sequence[int] = ()
-    ) -> tuple[Value, list[Value]]:
-        ops, each, layers = self.ops, self._per_layer_width, self.layers
-        if each:  # the projection's own scale undoes the embeddings'
-            projected = self._per_layer_norm(self._project(embeddings))
-            mixed = ops.scale(ops.add(projected, ops.scale(self._lookup(embeddings), each**0.5)), 0.5**0.5)
-            inputs = ops.split(mixed, [each] * len(layers))
-            own_layers = zip(cast(list[_Layer[Value]], layers), inputs, strict=True)
-            layers = [partial(layer, own_input=x) for layer, x in own_layers]
-        return self._through(layers, embeddings, attention, captures)
+    def _layers_for(self, embeddings: Value) -> Sequence[Layer[Value]]:
+        ops, each, layers = self.ops, self._per_layer_width, cast(list[_Layer[Value]], self.layers)
+        if not each:
+            return layers
+        # The projection's own scale undoes the embeddings'.
+        projected = self._per_layer_norm(self._project(embeddings))
+        mixed = ops.scale(ops.add(projected, ops.scale(self._lookup(embeddings), each**0.5)), 0.5**0.5)
+        inputs = ops.split(mixed, [each] * len(layers))
+        return [partial(layer, own_input=x) for layer, x in zip(layers, inputs, strict=True)]
 
 
 class _Layer(Generic[Value]):
@@ -126,7 +122,7 @@ class _Mixture(Generic[Value]):
     def __init__(self, modules: Modules[Value], spec: MixtureSpec) -> None:
         ops, width = modules.ops, modules.width
         scale = modules.take("router.scale", width)
-        scaled = scale.derive(lambda: scale.read().astype(np.float32) * width**-0.5, dtype="F32")
+        scaled = scale.derive(lambda: scale.float32() * width**-0.5, dtype="F32")
         self._router_norm = ops.rms_norm(scaled, modules.config.epsilon)
         self._router = ops.linear([modules.take("router.proj.weight", spec.experts, width)], sensitive=True)
         scales = modules.take("router.per_expert_scale", spec.experts).read()

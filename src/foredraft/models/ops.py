@@ -110,7 +110,7 @@ class Ops(DenseOps[Value], Protocol[Value]):
 
 
 class SequenceOps(Ops[Value], Protocol[Value]):
-    """Operations that know a row's token and ancestors. Only the native back end has them."""
+    """Operations that know a row's token and ancestors. The torch back end lacks them."""
 
     def lookup(self, table: Tensor) -> Callable[[Value], Value]:
         """The table's row for the token of each row of a value."""

@@ -177,7 +177,7 @@ def _undo_conversion(tensor: Tensor, config: Config) -> Iterable[Tensor]:
     name, shape = tensor.name, tensor.shape
     if name.endswith(".A_log"):  # stored as -exp(A_log), which may have underflowed
         tiny = np.finfo(np.float32).tiny
-        return [tensor.derive(lambda: np.log(np.maximum(-tensor.read().astype("f4"), tiny)), dtype="F32")]
+        return [tensor.derive(lambda: np.log(np.maximum(-tensor.float32(), tiny)), dtype="F32")]
     if name.endswith("conv1d.weight") and len(shape) == 2:
         return [replace(tensor, shape=(shape[0], 1, shape[1]))]
     if name.endswith("shared_expert_gate.weight"):

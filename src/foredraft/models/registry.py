@@ -43,10 +43,6 @@ def family_of(values: Mapping[str, Any]) -> Family | None:
     return FAMILIES.get(str(text_config(values).get("model_type")))
 
 
-def has_family(values: Mapping[str, Any]) -> bool:
-    return family_of(values) is not None
-
-
 def read_config(values: Mapping[str, Any], name: str) -> ModelConfig:
     """Of a multimodal checkpoint, it reads the text model's."""
     if not (family := family_of(values)):

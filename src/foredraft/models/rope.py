@@ -40,8 +40,7 @@ def read_rope(config: Settings, head_dim: int, context_length: int, usual_share:
         share = 1.0
     else:
         share = rope.positive("partial_rotary_factor", config.get("partial_rotary_factor", usual_share))
-        for key in ("mrope_section", "mrope_interleaved"):  # text has one position on all three axes
-            rope.get(key)
+        rope.ignore("mrope_section", "mrope_interleaved")  # text has one position on all three axes
     rotated = head_dim if kind == "proportional" else int(head_dim * share)
     if share > 1 or rotated % 2:
         raise InputError(f"{rope.source}: partial_rotary_factor must leave an even part of a head")
@@ -93,10 +92,8 @@ def _longrope(rope: Settings, pairs: int, trained_length: int, length: int) -> t
     """The factors for short texts and for long ones, and the amplitude."""
     short, long = rope.get("short_factor"), rope.get("long_factor")
     for factors in (short, long):
-        usable = isinstance(factors, list) and all(
-            type(x) in (int, float) and 1e-9 < x < 1e9 for x in factors
-        )
-        if not usable or len(factors) != pairs:
+        listed = isinstance(factors, list) and len(factors) == pairs
+        if not listed or not all(type(x) in (int, float) and 1e-9 < x < 1e9 for x in factors):
             raise InputError(f"{rope.source}: short_factor and long_factor must list {pairs} numbers")
     stretch = max(rope.positive("factor", length / trained_length), 1)
     amplitude = math.sqrt(1 + math.log(stretch) / math.log(max(trained_length, 2)))

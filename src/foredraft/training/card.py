@@ -15,12 +15,7 @@ def model_card(record: Mapping[str, Any], design: Design, draft_vocab_size: int)
     model, curve = record["model"], record["curve"]
     base = f"base_model: {json.dumps(model)}\n" if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) else ""
     texts = "a data file" if record["data"] else "questions and answers that the model wrote itself"
-    points = "\n".join(
-        f"| {point['minutes']:.1f} | "
-        + " | ".join(f"{share:.1%}" for share in point["acceptance_by_depth"])
-        + " |"
-        for point in curve
-    )
+    points = "\n".join(map(_table_row, curve))
     command = html.escape(f"foredraft chat --model {shlex.quote(model)} --draft THIS_FOLDER", quote=False)
     return f"""\
 ---
@@ -43,3 +38,8 @@ The share of greedy rounds that accept a draft at each depth, on held-out prompt
 |---|---|---|---|
 {points}
 """
+
+
+def _table_row(point: Mapping[str, Any]) -> str:
+    shares = " | ".join(f"{share:.1%}" for share in point["acceptance_by_depth"])
+    return f"| {point['minutes']:.1f} | {shares} |"

@@ -38,28 +38,25 @@ class OwnQuestions:
             self._before, _, self._after = turn.partition(_SLOT)
 
     def batch(self, index: int) -> list[Conversation]:
-        chance = random.Random(f"{self._seed} {index}")
-        return _answer(self._engine, self._questions(chance), chance, greedy=index == 0)
+        rng = random.Random(f"{self._seed} {index}")
+        return _answer(self._engine, self._questions(rng), rng, greedy=index == 0)
 
-    def _questions(self, chance: random.Random) -> list[list[int]]:
+    def _questions(self, rng: random.Random) -> list[list[int]]:
         engine, tokenizer = self._engine, self._engine.tokenizer
         encode_start = tokenizer.encode if tokenizer.is_for_chat else tokenizer.encode_prompt
-        openers = [draw_opener(chance) for _ in range(MAX_BATCH)]
+        openers = [draw_opener(rng) for _ in range(MAX_BATCH)]
         starts = [encode_start(self._before + opener.start) for opener in openers]
         lengths = [_PASSAGE_TOKENS if opener.task else (3, _QUESTION_TOKENS) for opener in openers]
         options = [
-            Sampling(0.9, top_k=50, seed=chance.getrandbits(32), min_tokens=least, max_tokens=most)
+            Sampling(0.9, top_k=50, seed=rng.getrandbits(32), min_tokens=least, max_tokens=most)
             for least, most in lengths
         ]
         questions = []
         for opener, start, reply in zip(openers, starts, engine.generate_batch(starts, options), strict=True):
             finished = reply.finish_reason == "stop"
             words = reply.token_ids[:-1] if finished else self._whole_sentences(reply.token_ids, opener.task)
-            question = [
-                *start,
-                *words,
-                *tokenizer.encode((f"\n\n{opener.task}" if opener.task else "") + self._after),
-            ]
+            ending = f"\n\n{opener.task}{self._after}" if opener.task else self._after
+            question = [*start, *words, *tokenizer.encode(ending)]
             if words and len(question) < engine.target.context_length - 1:
                 questions.append(question)
         # A base model finishes no turn, and simply goes on from the openers.
@@ -90,8 +87,8 @@ class DataFile:
         texts = list(map(self._encode, self._batches[index])) if index < len(self._batches) else []
         finished = [text for text in texts if index and len(text.tokens) > text.prompt_length]
         prompts = [text.tokens[: text.prompt_length] for text in texts if text not in finished]
-        chance = random.Random(f"{self._seed} {index}")
-        return finished + _answer(self._engine, prompts, chance, greedy=index == 0)
+        rng = random.Random(f"{self._seed} {index}")
+        return finished + _answer(self._engine, prompts, rng, greedy=index == 0)
 
     def _encode(self, record: PromptRecord) -> Conversation:
         messages, context = record.messages, self._engine.target.context_length
@@ -105,17 +102,11 @@ class DataFile:
         return Conversation(whole[: min(context, max(_LONGEST, len(prompt)))], len(prompt))
 
 
-def _answer(
-    engine: Engine, prompts: list[list[int]], chance: random.Random, greedy: bool
-) -> list[Conversation]:
+def _answer(engine: Engine, prompts: list[list[int]], rng: random.Random, greedy: bool) -> list[Conversation]:
+    temperatures = [0 if greedy or place % 2 else 0.8 for place in range(len(prompts))]
     options = [
-        Sampling(
-            0 if greedy or place % 2 else 0.8,
-            top_k=50,
-            seed=chance.getrandbits(32),
-            max_tokens=_ANSWER_TOKENS,
-        )
-        for place in range(len(prompts))
+        Sampling(temperature, top_k=50, seed=rng.getrandbits(32), max_tokens=_ANSWER_TOKENS)
+        for temperature in temperatures
     ]
     replies = engine.generate_batch(prompts, options)
     return [

@@ -1,11 +1,9 @@
 """A new EAGLE-3 head: its shape, initial weights and files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn import functional
 
 from foredraft.checkpoints.checkpoint import Checkpoint
@@ -35,6 +33,7 @@ from foredraft.training.start import (
     random_matrix,
     rms,
 )
+from foredraft.training.student import Student
 
 _LAYER = "layers.0"
 
@@ -71,21 +70,13 @@ class Eagle3Design:
     def build(self, ops: Ops[torch.Tensor], weights: Weights) -> Sequence[HeadModel[torch.Tensor]]:
         return [Eagle3(replace(self.config, draft_vocab_size=weights.tensors[OUTPUT].shape[0]), ops, weights)]
 
-    def files(
-        self,
-        trained: Mapping[str, torch.Tensor],
-        temperature: float,
-        vocabulary: NDArray[np.int64],
-        target: Checkpoint,
-        tables: EmbeddingAndHead,
-    ) -> Files:
-        tensors = dict(trained)
-        tensors["fc.weight"] = trained["fc.weight"] @ tensors.pop(WHITENING)
-        tensors["norm.weight"] = trained["norm.weight"] * temperature
-        arrays = as_saved(tensors) | {EMBEDDING: dense(tables.embedding)}
-        return speculators_files(
-            replace(self.config, draft_vocab_size=len(vocabulary)), arrays, vocabulary, target
-        )
+    def files(self, student: Student, temperature: float, target: Checkpoint) -> Files:
+        tensors, vocabulary = student.tensors(), student.vocabulary.cpu().numpy()
+        tensors["fc.weight"] = tensors["fc.weight"] @ tensors.pop(WHITENING)
+        tensors["norm.weight"] = tensors["norm.weight"] * temperature
+        arrays = as_saved(tensors) | {EMBEDDING: dense(student.embedding)}
+        config = replace(self.config, draft_vocab_size=len(vocabulary))
+        return speculators_files(config, arrays, vocabulary, target)
 
 
 def random_start(
@@ -141,9 +132,8 @@ def fitted_start(config: Eagle3Config, sample: Sample, start: Start, copying: bo
     code = torch.randn(width, hidden) @ components / hidden**0.5
     fc += idle @ (least_squares(captured, sample.earlier @ code.T) - idle.T @ fc)
     reading = idle.T * rms(captured @ fc.T)  # undoes hidden_norm
-    unturned = (
-        torch.arange(width) % (width // 2) >= width * 5 // 32
-    )  # the dimensions that RoPE barely rotates
+    # The dimensions that RoPE barely rotates.
+    unturned = torch.arange(width) % (width // 2) >= width * 5 // 32
     for head in range(own, len(q), width):
         mix = torch.linalg.qr(torch.randn(width, width))[0] * unturned[:, None] * _MATCH_FOCUS
         q[head : head + width] = _of_embedding(mix @ code)

@@ -1,17 +1,15 @@
 """New MTP heads: their shape, initial weights and files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn import functional
 
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.mtp_layout import speculators_names
 from foredraft.checkpoints.weights import Weights
 from foredraft.export.layouts import Files, mtp_files
-from foredraft.models.family import EmbeddingAndHead, ModelConfig
+from foredraft.models.family import EmbeddingAndHead, ModelConfig, Modules
 from foredraft.models.heads.head import HeadModel
 from foredraft.models.heads.mtp import Mtp
 from foredraft.models.llama import MTP_LAYER, read_llama_config
@@ -29,6 +27,7 @@ from foredraft.training.start import (
     random_layer,
     rms,
 )
+from foredraft.training.student import Student
 
 
 class MtpDesign:
@@ -50,8 +49,8 @@ class MtpDesign:
         inputs = torch.cat([sample.embedded * embedding_scale, states * state_scale], 1)
         fit = least_squares(inputs, sample.final * final_scale)
         size = rms(inputs @ fit.T)
-        norm = torch.from_numpy(tables.norm.read().astype(np.float32)) / final_scale * size
-        output = torch.from_numpy(tables.output.rows(vocabulary.numpy()).read().astype(np.float32))
+        norm = torch.from_numpy(tables.norm.float32()) / final_scale * size
+        output = torch.from_numpy(tables.output.rows(vocabulary.numpy()).float32())
         start = {OUTPUT: output, VOCABULARY: vocabulary}
         for names in self._names:
             start |= random_layer(self.decoder, names.block)
@@ -67,18 +66,12 @@ class MtpDesign:
         return start
 
     def build(self, ops: Ops[torch.Tensor], weights: Weights) -> Sequence[HeadModel[torch.Tensor]]:
-        output = weights.tensors[OUTPUT]
-        return [Mtp.of(MTP_LAYER, self.decoder, ops, weights, names, output) for names in self._names]
+        blocks = {names: Modules(self.decoder, ops, weights, names.block, 0) for names in self._names}
+        return [Mtp.of(MTP_LAYER, block, names, weights.tensors[OUTPUT]) for names, block in blocks.items()]
 
-    def files(
-        self,
-        trained: Mapping[str, torch.Tensor],
-        temperature: float,
-        vocabulary: NDArray[np.int64],
-        target: Checkpoint,
-        tables: EmbeddingAndHead,
-    ) -> Files:
+    def files(self, student: Student, temperature: float, target: Checkpoint) -> Files:
         norms = [f"{names.final_norm}.weight" for names in self._names]
-        tensors = {name: tensor for name, tensor in trained.items() if name != OUTPUT}
+        tensors = {name: tensor for name, tensor in student.tensors().items() if name != OUTPUT}
         tensors |= {name: tensors[name] * temperature for name in norms}
+        vocabulary = student.vocabulary.cpu().numpy()
         return mtp_files(self._settings, len(norms), TRAINED_LENGTH, as_saved(tensors), vocabulary, target)

@@ -60,16 +60,16 @@ _FOREIGN = {
 }
 
 
-def draw_opener(chance: random.Random) -> Opener:
-    pick = chance.choice
+def draw_opener(rng: random.Random) -> Opener:
+    pick = rng.choice
     subject, language = pick(_SUBJECTS), pick(list(_FOREIGN))
     shares = {
         Opener(pick(_QUESTIONS)): 15,
         Opener(f"A question about {subject}. {pick(_QUESTIONS)}"): 20,
         Opener(pick(_WRITING)): 12,
         Opener(pick(_CODING).format(pick(_LANGUAGES))): 12,
-        Opener(pick(_SUMS).format(name=pick(_NAMES), n=chance.randint(2, 120))): 16,
+        Opener(pick(_SUMS).format(name=pick(_NAMES), n=rng.randint(2, 120))): 16,
         Opener(f"Translate from {language} into English: {pick(_FOREIGN[language])}"): 5,
         Opener(f"Read this {pick(_TEXTS)} about {subject}.\n\n{pick(_TEXT_STARTS)}", pick(_TASKS)): 20,
     }
-    return chance.choices(list(shares), list(shares.values()))[0]
+    return rng.choices(list(shares), list(shares.values()))[0]

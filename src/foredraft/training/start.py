@@ -64,8 +64,8 @@ def random_matrix(outputs: int, inputs: int) -> torch.Tensor:
 
 def output_layer(tables: EmbeddingAndHead, vocabulary: torch.Tensor) -> torch.Tensor:
     """The target's output rows for these tokens, with its final norm's weights folded in."""
-    rows = tables.output.rows(vocabulary.cpu().numpy()).read().astype(np.float32)
-    return torch.from_numpy(rows * tables.norm.read().astype(np.float32)).to(vocabulary.device)
+    rows = tables.output.rows(vocabulary.cpu().numpy()).float32()
+    return torch.from_numpy(rows * tables.norm.float32()).to(vocabulary.device)
 
 
 def choose_vocabulary(counts: NDArray[np.int64]) -> torch.Tensor:
@@ -91,7 +91,7 @@ class Sample:
             torch.cat([getattr(batch, name).cpu() for batch in batches])
             for name in ("captured", "final", "tokens")
         )
-        embedded = torch.from_numpy(tables.embedding.rows(tokens.numpy()).read().astype(np.float32))
+        embedded = torch.from_numpy(tables.embedding.rows(tokens.numpy()).float32())
         embedded = functional.rms_norm(embedded, embedded.shape[1:])
         sizes = captured.square().sum(1)
         usual = sizes < 25 * sizes.median()  # an attention sink's states would swamp all the others

@@ -1,12 +1,10 @@
 """The head in training, unrolled over several draft steps as it will be when it drafts."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn import functional
 
 from foredraft.backends.torch.ops import TorchOps, rotate
@@ -38,14 +36,7 @@ class Design(Protocol):
     def build(self, ops: Ops[torch.Tensor], weights: Weights) -> Sequence[HeadModel[torch.Tensor]]:
         """A head for each draft step. The last serves the remaining steps too."""
 
-    def files(
-        self,
-        trained: Mapping[str, torch.Tensor],
-        temperature: float,
-        vocabulary: NDArray[np.int64],
-        target: Checkpoint,
-        tables: EmbeddingAndHead,
-    ) -> Files:
+    def files(self, student: "Student", temperature: float, target: Checkpoint) -> Files:
         """The head's files, with the whitening and the teacher's `temperature` folded into the weights."""
 
 
@@ -54,7 +45,7 @@ class Student:
         self.ops = TorchOps(device)
         tensors = [LoadedTensor.of(name, tensor.cpu().numpy()) for name, tensor in start.items()]
         self._heads = design.build(self.ops, Weights("the new head", tensors))
-        self._spec, self._embedding = design.decoder.attention[0], tables.embedding
+        self._spec, self.embedding = design.decoder.attention[0], tables.embedding
         self.vocabulary = start[VOCABULARY].to(device)
         self._fixed = {WHITENING: start[WHITENING].to(device)} if WHITENING in start else {}
         self._teacher = output_layer(tables, self.vocabulary)
@@ -95,19 +86,17 @@ class Student:
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yields, for each draft step, the rows whose tokens are its input, and its logits."""
         roots = torch.arange(len(batch), device=batch.text.device)
-        luck = torch.rand(len(batch), device=roots.device)
-        embeddings = torch.from_numpy(
-            self._embedding.rows(batch.tokens.cpu().numpy()).read().astype(np.float32)
-        ).to(roots.device)
-        states = self._heads[0].fuse(
-            batch.captured @ self._fixed[WHITENING].T if self._fixed else batch.captured
-        )
+        draws = torch.rand(len(batch), device=roots.device)
+        embeddings = torch.from_numpy(self.embedding.rows(batch.tokens.cpu().numpy()).float32())
+        embeddings = embeddings.to(roots.device)
+        captured = batch.captured @ self._fixed[WHITENING].T if self._fixed else batch.captured
+        states = self._heads[0].fuse(captured)
         last = len(self._heads) - 1
         for step, share in enumerate(shares):
             if step:
                 text_ahead = functional.pad(batch.text, (0, step), value=-1)[roots + step]
                 # A head's first step needs every row, since the later rows attend to them.
-                kept = (text_ahead == batch.text[roots]) & (luck[roots] < (share if step > last else 1))
+                kept = (text_ahead == batch.text[roots]) & (draws[roots] < (share if step > last else 1))
                 roots, states = roots[kept], states[kept]
             if not len(roots):
                 return

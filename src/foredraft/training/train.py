@@ -13,10 +13,11 @@ from foredraft.backends.runners.target import TargetRunner
 from foredraft.backends.torch.ops import best_device
 from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.errors import InputError
+from foredraft.export.destination import nearest_existing
 from foredraft.files import json_bytes, save
 from foredraft.jobs.prompt_file import PromptRecord, read_prompts
 from foredraft.models.family import ModelConfig
-from foredraft.models.registry import has_family, read_config
+from foredraft.models.registry import read_config
 from foredraft.training.card import model_card
 from foredraft.training.conversations import DataFile, OwnQuestions
 from foredraft.training.eagle3_design import Eagle3Design
@@ -43,7 +44,7 @@ def train(job: Job, display: Display) -> dict[str, Any]:
     settings = {name: vars(job)[name] for name in _SETTINGS} | {"data": _digest(records)}
     run = RunFolder(job.out, settings, job.overwrite)
     checkpoint = Checkpoint(Description(job.model))
-    if not has_family(checkpoint.config):
+    if not checkpoint.description.family:
         raise InputError(
             f"training needs a model that the native back end runs, and {checkpoint.name} is not one"
         )
@@ -76,9 +77,7 @@ def train(job: Job, display: Display) -> dict[str, Any]:
         record |= {"device": device.type, "cpu": engine.setup.cpu, "threads": engine.setup.threads}
         card = model_card(record, design, len(vocabulary))
         files = {"README.md": card.encode(), "training.json": json_bytes(record)}
-        files |= design.files(
-            student.tensors(), recipe.teacher_temperature, vocabulary.numpy(), checkpoint, target.tables
-        )
+        files |= design.files(student, recipe.teacher_temperature, checkpoint)
         for name, data in files.items():
             save(job.out / name, data)
         run.remove()
@@ -104,9 +103,7 @@ def _state_disk(job: Job, target: ModelConfig, captures: int, run: RunFolder, di
     head = 4 * target.hidden_size * (135 * job.heads * target.hidden_size + target.vocab_size)
     needed = job.tokens * bytes_per_row(target.hidden_size, captures) + head
     held = sum(path.stat().st_size for path in run.shards())
-    free = shutil.disk_usage(
-        next(path for path in (job.out, *job.out.resolve().parents) if path.exists())
-    ).free
+    free = shutil.disk_usage(nearest_existing(job.out)).free
     display.say(f"Training needs up to {needed / 1e9:.1f} GB of disk in {job.out} until it ends")
     if needed - held > free:
         raise InputError(f"only {free / 1e9:.1f} GB of disk is free; make room, or lower --tokens")

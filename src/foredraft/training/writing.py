@@ -51,7 +51,6 @@ def write_corpus(
         room = tokens - rows if shards else tokens // 2
         fitting = sum(total <= room for total in accumulate(len(text.tokens) for text in texts))
         full = fitting < len(texts)
-        shards.append(
-            run.add_shard(make_shard(target, target.config.hidden_size, texts[: fitting or 1], clock))
-        )
+        shard = make_shard(target, target.config.hidden_size, texts[: fitting or 1], clock)
+        shards.append(run.add_shard(shard))
         rows += int(read_array(shards[-1], "bounds")[-1])

@@ -63,9 +63,8 @@ def check_rows(target: TargetRunner, gpu: Gpu) -> None:
         found = bits(Rows.chain(other, tokens[:2], [1]), tree)
         require(found, [1, trunk, trunk + 1, trunk + 2], "a tree in a batch")
         target.keep(sequence, path)
-        require(
-            bits(Rows.chain(sequence, [tokens[trunk + 3]], [0])), [trunk + 3], "the row after a kept branch"
-        )
+        found = bits(Rows.chain(sequence, [tokens[trunk + 3]], [0]))
+        require(found, [trunk + 3], "the row after a kept branch")
 
 
 def check_ops(model: FamilyModel, ours: ExactBackend, cpu: ExactBackend, gpu: Gpu) -> None:

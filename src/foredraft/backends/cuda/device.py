@@ -103,9 +103,8 @@ class _Program:
         self._cache.finish_moves()
         self._plan.send(batch)
         for rows, embeddings in batch.embedded:
-            self._inputs[0][self._gpu.upload(rows)] = torch.from_numpy(np.array(embeddings)).to(
-                self._gpu.device
-            )
+            values = torch.from_numpy(np.array(embeddings))
+            self._inputs[0][self._gpu.upload(rows)] = values.to(self._gpu.device)
 
     def _run(self, rows: int) -> None:
         run = Run(self._gpu, self._plan)

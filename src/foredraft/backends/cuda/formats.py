@@ -56,7 +56,8 @@ def _half(blocks: Array, at: int) -> Array:
 def _fields(data: Array, bits: int, run: int) -> Array:
     """Each run of bytes gives all its lowest fields of so many bits, then all the next, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
-    return (data.unflatten(-1, (-1, 1, run)) >> shifts & (1 << bits) - 1).flatten(-3)
+    runs: Array = data.unflatten(-1, (-1, 1, run))
+    return (runs >> shifts & (1 << bits) - 1).flatten(-3)
 
 
 def _centred(codes: Array, scales: Array, zero: int) -> Blocks:
@@ -168,7 +169,7 @@ class Packed:
 
 
 def upload_floats(tensor: Tensor, device: torch.device) -> Array:
-    return _finite(torch.from_numpy(tensor.read().astype(np.float32)), tensor).to(device)
+    return _finite(torch.from_numpy(tensor.float32()), tensor).to(device)
 
 
 def _upload(values: NDArray[Any], device: torch.device) -> Array:

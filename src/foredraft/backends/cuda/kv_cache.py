@@ -105,7 +105,7 @@ class KVCache:
         for x in (q, k, v):
             norm: tuple[torch.Tensor | None, float] = None, 0.0
             if isinstance(x, Normed) and len(x.weight) == spec.head_dim:
-                x, norm = x.x, (x.weight, x.epsilon)
+                norm, x = (x.weight, x.epsilon), x.x
             arguments += x and x.argument, *norm
             depths.append(x.depth if x else 0)
         heads = spec.heads if q else 0, spec.kv_heads if k else 0

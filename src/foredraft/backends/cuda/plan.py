@@ -51,7 +51,8 @@ class Plan:
         host[branches:start] = batch.branches
 
         lists: list[int] = []  # all that follows, from `start`
-        page_tables, tasks, first, longest = [], [], 0, 0
+        tasks: list[int] = []
+        page_tables, first, longest = [], 0, 0
         for part in batch.parts:
             sequence = part.sequence
             slots = sequence.length + len(sequence.pending)

@@ -7,8 +7,9 @@ import torch
 
 from foredraft.backends.cuda.gpu import Gpu
 from foredraft.backends.cuda.kernels.rowwise import top_keys
+from foredraft.backends.device import Floats, Ids
 from foredraft.backends.torch.sampling import Ranked, rank
-from foredraft.backends.torch.scores import DeviceSampling, Floats, Ids
+from foredraft.backends.torch.scores import DeviceSampling
 
 _BLOCK = 4096  # logits or keys for one program
 _MOST_KEYS = 64

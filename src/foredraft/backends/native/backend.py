@@ -51,9 +51,8 @@ class NativeBackend(ExactBackend):
         return _kernels.GatedDelta(*astuple(spec)).layer_floats()
 
     def load_model(self, model: FamilyModel, cache_tokens: int, captures: Sequence[int]) -> TargetRunner:
-        files = (
-            describe_files(tensor.path for tensor in model.weights.tensors.values()) if self._store else []
-        )
+        paths = [tensor.path for tensor in model.weights.tensors.values()]
+        files = describe_files(paths) if self._store else []
         target = super().load_model(model, cache_tokens, captures)
         assert isinstance(target.ops, NativeOps)
         target.weight_bytes = target.ops.packer.arena.used

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from foredraft.backends.batch import Batch
-from foredraft.backends.device import Array, Ids, Input
+from foredraft.backends.device import Array, Floats, Ids, Input
 from foredraft.backends.native import _kernels
 from foredraft.backends.native.kv_cache import KVCache
 from foredraft.backends.native.memory import reserve
-from foredraft.backends.native.ops import Floats, NativeOps, Recording, Traced
+from foredraft.backends.native.ops import NativeOps, Recording, Traced
 from foredraft.checkpoints.tensor import Tensor, decode
 from foredraft.decoding.protocols import MAX_PASS_ROWS
 from foredraft.models.family import ModelConfig
@@ -74,7 +74,7 @@ class _Program:
     def __call__(self, *inputs: Array, batch: Batch | None = None) -> list[Floats]:
         if count := len(inputs[0]):
             for value, table, given in zip(self._inputs, self._tables, inputs, strict=True):
-                value.buffer[:count] = given if table is None else table[given]
+                value.buffer[:count] = given if table is None else table(given)
             if batch:
                 for rows, embeddings in batch.embedded:
                     self._inputs[0].buffer[rows] = embeddings

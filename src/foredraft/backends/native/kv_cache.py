@@ -9,9 +9,10 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from foredraft.backends.batch import Batch
+from foredraft.backends.device import Floats, Ids
 from foredraft.backends.native import _kernels
 from foredraft.backends.native.memory import commit, discard, reserve
-from foredraft.backends.native.ops import Floats, Traced
+from foredraft.backends.native.ops import Traced
 from foredraft.cache.paged import PAGE_SLOTS
 from foredraft.checkpoints.weights import Tensor
 from foredraft.errors import InputError
@@ -80,7 +81,7 @@ class KVCache:
     ) -> Traced:
         assert (keys is not None) == self._specs[layer].stores
         out = queries.recording.new_value(queries.width)
-        scores = sinks.read().astype(np.float32) if sinks else None
+        scores = sinks.float32() if sinks else None
         buffers = (x.buffer if x else None for x in (queries, keys, values, out))
         queries.recording.program.add_attention(*self._step(layer), scores, *buffers)
         return out
@@ -125,10 +126,10 @@ class KVCache:
     def store_states(self, batch: Batch, captured: Sequence[Floats]) -> None:
         self._states[batch.slots] = np.stack(captured, axis=1)
 
-    def states(self, slots: NDArray[np.int64]) -> Floats:
+    def states(self, slots: Ids) -> Floats:
         return np.asarray(self._states[slots].reshape(len(slots), -1), np.float32)
 
-    def move_slots(self, sources: NDArray[np.int64], destinations: NDArray[np.int64]) -> None:
+    def move_slots(self, sources: Ids, destinations: Ids) -> None:
         self._states[destinations] = self._states[sources]
         for memory in self._memories:
             memory.move_slots(sources.tolist(), destinations.tolist())

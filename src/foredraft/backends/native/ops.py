@@ -11,16 +11,14 @@ from dataclasses import astuple, dataclass
 from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 
 from foredraft.backends.batch import Batch
+from foredraft.backends.device import Floats
 from foredraft.backends.native import _kernels
 from foredraft.backends.native.memory import reserve
 from foredraft.backends.native.packing import Packer, not_finite
-from foredraft.checkpoints.weights import Table, Tensor
+from foredraft.checkpoints.tensor import Table, Tensor
 from foredraft.models.ops import DeltaSpec, Expert, Linear, Mixture, MixtureSpec
-
-Floats = NDArray[np.float32]
 
 
 class Recording:
@@ -35,7 +33,7 @@ class Recording:
 
     def run(self, batch: Batch) -> None:
         for table, buffer in self.lookups:
-            buffer[: len(batch.tokens)] = table[batch.tokens]
+            buffer[: len(batch.tokens)] = table(batch.tokens)
         if self.delta_rule:
             self.delta_rule.plan(batch.delta_steps)
         try:
@@ -117,10 +115,9 @@ class NativeOps:
     def concat(self, parts: Sequence[Traced]) -> Traced:
         widths = [part.width for part in parts]
         out = parts[0].recording.new_value(sum(widths))
+        program = out.recording.program
         for part, place in zip(parts, self.split(out, widths), strict=True):
-            out.recording.program.add_elementwise(
-                _kernels.Formula.scale, part.buffer, part.buffer, 1, place.buffer
-            )
+            program.add_elementwise(_kernels.Formula.scale, part.buffer, part.buffer, 1, place.buffer)
         return out
 
     def swiglu(self, gate: Traced, up: Traced) -> Traced:
@@ -197,7 +194,7 @@ def _numbers(*tensors: Tensor) -> list[float]:
 
 
 def _vector(tensor: Tensor) -> Floats:
-    vector = tensor.read().astype(np.float32)
+    vector = tensor.float32()
     if not np.isfinite(vector).all():
         raise not_finite([tensor])
     return vector

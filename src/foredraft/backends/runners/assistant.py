@@ -29,11 +29,8 @@ class AssistantRunner:
         config = checkpoint.config
         decoder = config.reading(target.shared_kv())
         model, cache = Assistant(checkpoint, decoder, device.ops(weight_format)), target.cache.lend(decoder)
-        self._device, self.vocab_size, self._scored_clusters = (
-            device,
-            target.vocab_size,
-            config.scored_clusters,
-        )
+        self._device, self.vocab_size = device, target.vocab_size
+        self._scored_clusters = config.scored_clusters
 
         def body(embeddings: Value, states: Value) -> tuple[Value, Value, Value]:
             hidden = model.hidden(embeddings, states, cache.attend)

@@ -32,10 +32,8 @@ class HeadRunner(Runner):
 
     def extend(self, batch: Parts) -> SubsetScores:
         described = Batch(batch)
-        # A pass that is only being timed has no states.
-        states = [state for rows in batch for state in rows.states] or [self._no_state] * len(
-            described.tokens
-        )
+        states = [state for rows in batch for state in rows.states]
+        states = states or [self._no_state] * len(described.tokens)  # a pass that is only timed has none
         hidden, self._next_states = self._body(described.tokens, states, batch=described)
         logits = self._output(self.device.gather(hidden, described.wanted))
         return SubsetScores(self.device.scores(logits), self.vocabulary, self._logit_ids)

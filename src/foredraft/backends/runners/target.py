@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 from foredraft.backends.batch import Batch, Parts
 from foredraft.backends.device import Array, Device, Ids, compile_rowwise
@@ -81,5 +82,5 @@ class TargetRunner(Runner):
         rows = self.tables.output.rows(self.hot_vocabulary)
         return self._compile_output(self.ops.linear([rows], sensitive=True))
 
-    def _compile_output(self, linear: Callable[[Value], Value]) -> Callable[[Array], Array]:
+    def _compile_output(self, linear: Callable[[Any], Any]) -> Callable[[Array], Array]:
         return compile_rowwise(self.device, self._model.output_layer(linear), self.config.hidden_size)

@@ -25,10 +25,20 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
 class Adapted:
     model: Any
     kind: type[TorchTarget]
-    bytes_per_token: int
+    kv_bytes: int  # for each token
+
+    def captured_bytes(self, captures: Sequence[int]) -> int:
+        """For each token. A trial pass also shows whether a head can read these states."""
+        if not captures:
+            return 0
+        with failing_as("a head cannot read this model's states"):
+            trial = self.kind(self.model, 32, captures)
+            trial.reserve(sequence := trial.open([]), 1)
+            trial.extend([Rows.chain(sequence, [0], [0])])
+        return trial.cache.states(np.zeros(1, np.int64)).nbytes
 
 
-def adapt(model: Any, name: str, captures: Sequence[int] = ()) -> Adapted:
+def adapt(model: Any, name: str) -> Adapted:
     config = model.config.get_text_config(decoder=True)
     tokens = [token % config.vocab_size for token in _TOKENS]
     with failing_as(f"transformers cannot run {name}"), torch.inference_mode():
@@ -43,18 +53,19 @@ def adapt(model: Any, name: str, captures: Sequence[int] = ()) -> Adapted:
         kind, undo = HybridTarget if delta_layers(model) else TorchTarget, _pack(model)
         try:
             with failing_as("paged attention failed"):
-                if _agrees(trial := kind(model, 32, captures), tokens, expected):
+                if _agrees(trial := kind(model, 32), tokens, expected):
                     return Adapted(model, kind, trial.cache.bytes_per_token)
             why = "paged attention gives other logits than the model's own"
         except InputError as error:
             why = str(error)
         undo()
     with failing_as(problem):
-        if not _agrees(OneAtATime(model, 32, captures), tokens, expected):
+        if not _agrees(OneAtATime(model, 32), tokens, expected):
             raise InputError(f"{problem}, and {why}")
     warnings.warn(f"{name} runs one request a pass, and verifies chains but not trees: {why}", stacklevel=5)
-    width = config.hidden_size * (2 * config.num_hidden_layers + len(captures))
-    return Adapted(model, OneAtATime, width * model.dtype.itemsize)
+    return Adapted(
+        model, OneAtATime, 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
+    )
 
 
 def _pack(model: Any) -> Callable[[], None]:

@@ -16,14 +16,13 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from foredraft.backends.batch import ANCHOR, BRANCH, DEPTH, POSITION, PREFIX, Batch
+from foredraft.backends.device import Ids
 from foredraft.backends.torch.kv_cache import KVCache
 from foredraft.backends.torch.ops import rotate
 from foredraft.cache.paged import slots_of
 from foredraft.cache.pages import PagedSequence
 from foredraft.decoding.protocols import Rows
 from foredraft.models.family import AttentionSpec, ModelConfig
-
-Numbers = NDArray[np.int64]
 
 # From this length, copying a sequence's keys costs more than calls of its own. A GPU copies faster than it
 # is called, so its figures are estimates from that ratio; the CPU's is the break-even for SmolLM2's shapes.
@@ -50,9 +49,9 @@ class _Part:
         self.length, self.shift, self.slots = sequence.length, sequence.shift, slots_of(sequence)
         self.rows = np.arange(first_row, first_row + len(rows.tokens))
         self._places, self._branches = batch.places[self.rows].astype(np.int64), batch.branches
-        self.positions: Numbers = self._places[:, POSITION]
+        self.positions: Ids = self._places[:, POSITION]
 
-    def view(self, style: Style) -> tuple[Numbers, NDArray[np.bool_]]:
+    def view(self, style: Style) -> tuple[Ids, NDArray[np.bool_]]:
         """The slots that any row sees, and which each one sees."""
         anchors = self._places[:, ANCHOR]
         firsts = np.maximum(anchors + 1 - style.window, 0) if style.window else np.zeros_like(anchors)
@@ -191,7 +190,7 @@ class Pass:
             None if mask.all() else torch.from_numpy(mask).to(self._cache.device),
         )
 
-    def _padded(self, numbers: Sequence[Numbers]) -> torch.Tensor | slice:
+    def _padded(self, numbers: Sequence[Ids]) -> torch.Tensor | slice:
         if len(numbers) == 1 and (np.diff(numbers[0]) == 1).all():
             return slice(int(numbers[0][0]), int(numbers[0][-1]) + 1)
         return self._cache.index(np.stack([np.resize(own, max(map(len, numbers))) for own in numbers]))
@@ -224,7 +223,7 @@ def _in_place_slots(cache: KVCache) -> float:
     return np.inf if narrow and cache.device.type == "cpu" else _IN_PLACE_SLOTS[cache.device.type]
 
 
-def _longest_run(slots: Numbers) -> Numbers:
+def _longest_run(slots: Ids) -> Ids:
     """The places in `slots` of the most that are consecutive."""
     return max(np.split(np.arange(len(slots)), np.flatnonzero(np.diff(slots) != 1) + 1), key=len)
 

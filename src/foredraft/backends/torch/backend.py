@@ -3,22 +3,32 @@
 import gc
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from foredraft.backends.backend import Backend, BackendOptions
+from foredraft.backends.hardware import memory_limit
 from foredraft.backends.torch.adapt import Adapted, adapt
 from foredraft.backends.torch.device import TorchDevice
 from foredraft.backends.torch.image_reader import TorchImageReader
 from foredraft.backends.torch.mtp_block import TransformersMtp
-from foredraft.backends.torch.ops import DeviceTensor
-from foredraft.backends.torch.placement import Placement
+from foredraft.backends.torch.ops import DeviceTensor, best_device
 from foredraft.backends.torch.pretrained import Pretrained
 from foredraft.backends.torch.target import TorchTarget, context_length_of
 from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.weights import list_tensors
+from foredraft.errors import InputError
 from foredraft.models.family import Ends
 from foredraft.models.heads.mtp import MtpCheckpoint
+
+_DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+}
 
 
 class TorchBackend(Backend):
@@ -26,19 +36,36 @@ class TorchBackend(Backend):
 
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
-        self.placement = Placement(options.device, options.weights, options.draft_weights, self.threads)
-        self.device_name, self.isa = str(self.placement.device), self.placement.isa
-        self._dtypes = self.placement.dtypes(None, 0)  # for a draft model whose target is on another back end
+        for name, value in {"weights": options.weights, "draft_weights": options.draft_weights}.items():
+            if value not in (None, *_DTYPES):
+                raise InputError(f"with PyTorch, {name} must be float32, float16 or bfloat16, not {value!r}")
+        self.torch_device = device = best_device() if options.device is None else _open_device(options.device)
+        self.device_name, self.isa = str(device), torch.backends.cpu.get_cpu_capability().lower()
+        if device.type == "cuda":
+            self.isa = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+            # cuDNN's attention builds a plan for each new number of keys, and so for every pass.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        torch.set_num_threads(self.threads)
+        self._target_dtype = torch.float32  # for a draft model whose target is on another back end
 
     def memory(self) -> int:
-        return self.placement.memory()
+        if self.torch_device.type == "cuda":
+            return torch.cuda.mem_get_info(self.torch_device)[0]
+        return torch.mps.recommended_max_memory() if self.torch_device.type == "mps" else memory_limit()
 
     def describe(self, checkpoint: Checkpoint, drafts: bool = False) -> "TorchLoadable":
         model = Pretrained(checkpoint.description)
         if not drafts:
-            self._dtypes = self.placement.dtypes(model.config.dtype, model.parameters)
-            self.device = TorchDevice(self.placement.device, self._dtypes[1])
-        return TorchLoadable(self, model, self._dtypes[drafts], drafts)
+            self._target_dtype = _DTYPES.get(self.options.weights or "") or self._usual_dtype(model)
+        draft_dtype = _DTYPES.get(self.options.draft_weights or "", self._target_dtype)
+        self.device = TorchDevice(self.torch_device, draft_dtype)
+        return TorchLoadable(self, model, draft_dtype if drafts else self._target_dtype, drafts)
+
+    def _usual_dtype(self, model: Pretrained) -> torch.dtype:
+        """The checkpoint's. Most CPUs multiply narrow types slowly, so they widen what fits."""
+        widen = self.torch_device.type == "cpu" and 4 * model.parameters < 0.6 * self.memory()
+        stored: torch.dtype = model.config.dtype
+        return stored if stored in _DTYPES.values() and not widen else torch.float32
 
     def load_head(self, checkpoint: Any, cache_tokens: int) -> Any:
         if isinstance(checkpoint, MtpCheckpoint) and not checkpoint.config.decoder:
@@ -48,8 +75,8 @@ class TorchBackend(Backend):
     def close(self) -> None:
         super().close()
         gc.collect()  # transformers' models have cycles
-        if self.placement.device.type != "cpu":
-            getattr(torch, self.placement.device.type).empty_cache()
+        if self.torch_device.type != "cpu":
+            getattr(torch, self.torch_device.type).empty_cache()
 
 
 class TorchLoadable:
@@ -62,17 +89,17 @@ class TorchLoadable:
         self.layers, self.context_length = int(text.num_hidden_layers), context_length_of(text) or 0
         self.weight_format = str(dtype).removeprefix("torch.")
         self.weight_bytes = pretrained.parameters * dtype.itemsize
-        self._adapted: Adapted
 
-    def weights(self) -> Any:
-        self.pretrained.fetch()
-        self._backend.options.progress(f"Loading {self.pretrained.name}")
-        return self.pretrained.load(self._dtype, self._backend.placement.device)
+    @cached_property
+    def _adapted(self) -> Adapted:
+        pretrained, backend = self.pretrained, self._backend
+        list_tensors(pretrained.source)  # fetches the weights, which has a progress line of its own
+        backend.options.progress(f"Loading {pretrained.name}")
+        return adapt(pretrained.load(self._dtype, backend.torch_device), pretrained.name)
 
     def bytes_per_token(self, captures: Sequence[int]) -> int:
         """Only a trial run tells, so this loads the weights."""
-        self._adapted = adapt(self.weights(), self.pretrained.name, captures)
-        return self._adapted.bytes_per_token
+        return self._adapted.kv_bytes + self._adapted.captured_bytes(captures)
 
     def ends(self) -> Ends:
         model = self._adapted.model
@@ -90,8 +117,16 @@ class TorchLoadable:
         return self._backend.own(self._adapted.kind(self._adapted.model, cache_tokens, captures))
 
     def image_reader(self) -> TorchImageReader | None:
-        return (
-            TorchImageReader(self._adapted.model, self.pretrained.source)
-            if self.pretrained.sees_images
-            else None
-        )
+        sees, source = self.pretrained.sees_images, self.pretrained.source
+        return TorchImageReader(self._adapted.model, source) if sees else None
+
+
+def _open_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        if device.type not in ("cpu", "cuda", "mps"):
+            raise ValueError("it must be cpu, cuda, cuda:N or mps")
+        return torch.zeros(1, device=device).device
+    except Exception as error:  # an assertion, where PyTorch was built without it
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise InputError(f"cannot use device {name!r}: {cause}") from None

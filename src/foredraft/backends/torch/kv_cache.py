@@ -4,9 +4,9 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from foredraft.backends.batch import Batch
+from foredraft.backends.device import Ids
 from foredraft.cache.paged import PAGE_SLOTS
 
 
@@ -23,7 +23,7 @@ class KVCache:
     def bytes_per_token(self) -> int:
         return sum(array[0].nbytes for array in self.arrays.values())
 
-    def index(self, slots: NDArray[np.int64]) -> torch.Tensor:
+    def index(self, slots: Ids) -> torch.Tensor:
         return torch.from_numpy(slots).to(self.device, non_blocking=self.device.type == "cuda")
 
     def write(self, name: Hashable, slots: torch.Tensor, rows: torch.Tensor) -> None:
@@ -41,7 +41,7 @@ class KVCache:
     def store_states(self, batch: Batch, captured: Sequence[torch.Tensor]) -> None:
         self.write("states", self.index(batch.slots), torch.cat(list(captured), -1))
 
-    def states(self, slots: NDArray[np.int64]) -> torch.Tensor:
+    def states(self, slots: Ids) -> torch.Tensor:
         return self.arrays["states"][self.index(slots)]
 
     def drop_windowed(self, page: int) -> None:
@@ -52,7 +52,7 @@ class KVCache:
         self.move_slots(source * PAGE_SLOTS + within, destination * PAGE_SLOTS + within)
 
     @torch.inference_mode()
-    def move_slots(self, sources: NDArray[np.int64], destinations: NDArray[np.int64]) -> None:
+    def move_slots(self, sources: Ids, destinations: Ids) -> None:
         old, new = self.index(sources), self.index(destinations)
         for array in self.arrays.values():
             array[new] = array[old]

@@ -12,7 +12,6 @@ from foredraft.backends.torch.pretrained import load_strictly, make_config
 from foredraft.models.family import ModelConfig
 from foredraft.models.heads.mtp import UNNEEDED, Mtp, MtpCheckpoint
 from foredraft.models.ops import Attention
-from foredraft.models.registry import family_of
 
 
 class TransformersMtp(MtpCheckpoint):
@@ -57,7 +56,7 @@ def _build(head: MtpCheckpoint, ops: TorchOps) -> Mtp[torch.Tensor]:
         hidden: torch.Tensor = outputs[0][0]
         return hidden
 
-    centred = bool((family := family_of(head.config.settings)) and family.mtp and family.mtp.centred_norms)
+    centred = bool(head.config.layer and head.config.layer.centred_norms)
     return Mtp(ops, weights, names, block, head.output, config.rms_norm_eps, centred)
 
 

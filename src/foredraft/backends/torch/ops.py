@@ -56,9 +56,8 @@ class TorchOps:
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[torch.Tensor], torch.Tensor]:
         scale = self._parameter([weight])
-        return lambda x: functional.rms_norm(
-            x.unflatten(1, (-1, len(scale))), scale.shape, scale, epsilon
-        ).flatten(1)
+        shape = scale.shape
+        return lambda x: functional.rms_norm(x.unflatten(1, (-1, *shape)), shape, scale, epsilon).flatten(1)
 
     def split(self, x: torch.Tensor, widths: Sequence[int]) -> Sequence[torch.Tensor]:
         return torch.split(x, list(widths), -1)

@@ -31,19 +31,12 @@ class Pretrained:
             raise InputError(
                 f"{self.name} is a {self.config.model_type} model; give a decoder-only language model"
             )
-        self._loader: Any
-        self._loader = (
-            transformers.AutoModelForImageTextToText
-            if self.sees_images
-            else transformers.AutoModelForCausalLM
-        )
+        self._loader: Any = transformers.AutoModelForCausalLM
+        if self.sees_images:
+            self._loader = transformers.AutoModelForImageTextToText
         with failing_as(f"transformers cannot build {self.name} from its config.json"), torch.device("meta"):
-            empty = self._loader.from_config(self.config)
-        self.parameters, self.empty = int(empty.num_parameters()), empty
-        self._converted = description.is_converted
-
-    def fetch(self) -> None:
-        list_tensors(self.source)
+            self.empty = self._loader.from_config(self.config)
+        self.parameters, self._converted = int(self.empty.num_parameters()), description.is_converted
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         options = {"use_safetensors": True, "generation_config": transformers.GenerationConfig()}

@@ -8,13 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from foredraft.backends.device import Floats, Ids
 from foredraft.backends.torch.sampling import Ranked, rank, sample, signed
 from foredraft.decoding.sampler import Draw, Filters, SamplingScores
-
-Ids = NDArray[np.int64]
-Floats = NDArray[np.float32]
 
 # A CPU does better to sample only the rows that a walk visits. MPS lacks the float64 that the noise needs.
 SAMPLING_DEVICES = ("cuda",)

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from foredraft.backends.batch import Batch, Parts
+from foredraft.backends.device import Ids
 from foredraft.backends.scores import SubsetScores
 from foredraft.backends.torch.attention import AttendingCache, Pass
 from foredraft.backends.torch.packing import NO_MASK, windows_of
-from foredraft.backends.torch.scores import Ids, TorchScores, target_scores
+from foredraft.backends.torch.scores import TorchScores, target_scores
 from foredraft.cache.paged import Paged, pages_for, slots_of
 from foredraft.cache.pages import PagedSequence
 from foredraft.decoding.protocols import HotScores, Scores
@@ -85,9 +86,8 @@ class TorchTarget(Paged):
                 inputs |= {"position_ids": None, "attention_mask": None, **images.inputs}
                 shift = partial(_note_shift, batch.parts[0].sequence)
                 hooks.enter_context(self._decoder.register_forward_pre_hook(shift, with_kwargs=True))
-            logits: torch.Tensor = self.model(input_ids=tokens[None], logits_to_keep=wanted, **inputs).logits[
-                0
-            ]
+            output = self.model(input_ids=tokens[None], logits_to_keep=wanted, **inputs)
+        logits: torch.Tensor = output.logits[0]
         if states:
             self.cache.store_states(batch, [states[index][0] for index in self._captures])
         return logits if len(logits) == len(wanted) else logits[wanted]  # older models score every row

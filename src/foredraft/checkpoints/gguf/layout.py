@@ -183,7 +183,7 @@ def undo_rope_interleaving(tensor: Tensor, config: Config) -> Iterable[Tensor]:
 def undo_norm_shift(tensor: Tensor, config: Config) -> Iterable[Tensor]:
     """Where a norm scales by 1 + weight, the converter stores the sum."""
     if tensor.name.endswith("norm.weight"):
-        return [tensor.derive(lambda: tensor.read().astype(np.float32) - 1, dtype="F32")]
+        return [tensor.derive(lambda: tensor.float32() - 1, dtype="F32")]
     return [tensor]
 
 

@@ -97,7 +97,7 @@ class GgufModel:
     def _sampling(self) -> dict[str, Any]:
         settings = {}
         for key, own in _SAMPLING.items():
-            value = self.header.metadata.get(f"general.sampling.{own}")
+            value: Any = self.header.metadata.get(f"general.sampling.{own}")
             if type(value) in (int, float) and (value > 0 or value in _NOT_POSITIVE.get(key, ())):
                 settings[key] = value
         if order := self.header.get("general.sampling.sequence", str):

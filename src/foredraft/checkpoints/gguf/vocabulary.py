@@ -30,16 +30,12 @@ class _Splitting(NamedTuple):
 
 def splitting_name(pipeline: Any) -> str | None:
     """What a header calls this tokenizer's way of splitting text, if that is a known one."""
-    sample = (
-        "It'S 12345 camelCase's  e\u0301\u4e2d\u6587.\n/\n\n  (x) 1"  # each known way splits this differently
-    )
+    # Each known way splits this differently.
+    sample = "It'S 12345 camelCase's  e\u0301\u4e2d\u6587.\n/\n\n  (x) 1"
     words = pipeline.pre_tokenizer and pipeline.pre_tokenizer.pre_tokenize_str(sample)
     whole_words = getattr(pipeline.model, "ignore_merges", None)
-    for name, splitting in _SPLITTINGS.items():
-        if (splitting.pre_tokenizer().pre_tokenize_str(sample), splitting.whole_words) == (
-            words,
-            whole_words,
-        ):
+    for name, known in _SPLITTINGS.items():
+        if known.whole_words == whole_words and known.pre_tokenizer().pre_tokenize_str(sample) == words:
             return name
     return None
 

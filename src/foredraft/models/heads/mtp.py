@@ -50,17 +50,10 @@ class Mtp(Generic[Value]):
         self._ops, self._block, self._output = ops, block, ops.linear([output])
 
     @classmethod
-    def of(
-        cls,
-        kind: MtpLayer,
-        decoder: ModelConfig,
-        ops: Ops[Value],
-        weights: Weights,
-        names: MtpNames,
-        output: Tensor,
-    ) -> "Mtp[Value]":
-        """With a family's own layer, as `decoder` describes it."""
-        layer = kind.build(decoder, Modules(decoder, ops, weights, names.block, 0))
+    def of(cls, kind: MtpLayer, modules: Modules[Value], names: MtpNames, output: Tensor) -> "Mtp[Value]":
+        """With a family's own layer, made of the block's `modules`."""
+        decoder, ops, weights = modules.config, modules.ops, modules.weights
+        layer = kind.build(decoder, modules)
         scale = weights.take(f"{names.final_norm}.weight", decoder.hidden_size)
         norm = ops.rms_norm(plus_one(scale) if kind.centred_norms else scale, decoder.epsilon)
 
@@ -107,7 +100,8 @@ class MtpCheckpoint(HeadCheckpoint):
 
     def build(self, ops: Ops[Value]) -> Mtp[Value]:
         assert self.config.layer
-        model = Mtp.of(self.config.layer, self.decoder, ops, self.weights, self.names, self.output)
+        modules = Modules(self.decoder, ops, self.weights, self.names.block, 0)
+        model = Mtp.of(self.config.layer, modules, self.names, self.output)
         self.weights.refuse_unused(UNNEEDED)
         return model
 
