@@ -8,6 +8,7 @@ from pydantic import AliasChoices, Field, model_validator
 from foredraft.server.apis import custom_tools, history
 from foredraft.server.apis.fields import (
     Alternatives,
+    ByType,
     LeftOut,
     Messages,
     Name,
@@ -17,7 +18,6 @@ from foredraft.server.apis.fields import (
     Unreadable,
     Unsupported,
     hosted_tool_demanded,
-    others_left_out,
 )
 from foredraft.server.apis.openai import OpenAiBody, OpenAiWriter, TextPart
 from foredraft.server.http.failures import ApiError
@@ -47,11 +47,7 @@ class RefusalPart(Part):
     refusal: str
 
 
-AnyPart = Annotated[
-    TextPart | ImagePart | RefusalPart | Unreadable,
-    Field(discriminator="type"),
-    others_left_out(TextPart, ImagePart, RefusalPart),
-]
+AnyPart = ByType[TextPart | ImagePart | RefusalPart | Unreadable]
 
 
 class Called(Part):
@@ -118,7 +114,7 @@ class FunctionDefinition(Part):
     parameters: Json | None = None
     strict: bool = False
 
-    def neutral(self) -> Function:
+    def as_function(self) -> Function:
         return Function(self.name, self.description, self.parameters, self.strict)
 
 
@@ -129,28 +125,16 @@ class Tool(Part):
     function: FunctionDefinition
 
 
-class CustomDefinition(Part):
-    hints = ("format",)
-
-    name: Name
-    description: str | None = None
-
-    def neutral(self) -> Function:
-        return custom_tools.as_function(self.name, self.description, (self.model_extra or {}).get("format"))
-
-
 class CustomTool(Part):
     type: Literal["custom"]
-    function: CustomDefinition = Field(alias="custom")
+    function: custom_tools.CustomDefinition = Field(alias="custom")
 
 
-AnyTool = Annotated[
-    Tool | CustomTool | LeftOut, Field(discriminator="type"), others_left_out(Tool, CustomTool)
-]
+AnyTool = ByType[Tool | CustomTool | LeftOut]
 
 
 def functions_of(tools: Sequence[AnyTool]) -> list[Function]:
-    return [tool.function.neutral() for tool in tools if not isinstance(tool, LeftOut)]
+    return [tool.function.as_function() for tool in tools if not isinstance(tool, LeftOut)]
 
 
 class AllowedTools(Part):
@@ -195,8 +179,8 @@ class ChatBody(OpenAiBody):
             (self.top_logprobs or 0) if self.logprobs else None,
             effort=self.reasoning_effort,
             continues=self.continue_final_message,
-            messages=history.link_results([message.for_template() for message in self.messages]),
-            tools=[*functions_of(self.tools), *(own.neutral() for own in self.functions)],
+            messages=[message.for_template() for message in self.messages],
+            tools=[*functions_of(self.tools), *(own.as_function() for own in self.functions)],
             parallel_calls=self.parallel_tool_calls and not legacy,
         )
         query.template_arguments.setdefault("add_generation_prompt", self.add_generation_prompt)
@@ -210,9 +194,8 @@ class ChatBody(OpenAiBody):
             raise hosted_tool_demanded(choice.given_type)
         else:
             query.tool_choice, query.parallel_calls = "required", False
-            query.allowed_tools = [
-                (choice if isinstance(choice, FunctionDefinition) else choice.function).name
-            ]
+            function = choice if isinstance(choice, FunctionDefinition) else choice.function
+            query.allowed_tools = [function.name]
         writer = (FunctionCallWriter if legacy else ChatWriter)(model, query, self.stream_options)
         writer.custom_names = {tool.function.name for tool in self.tools if isinstance(tool, CustomTool)}
         return writer
@@ -230,13 +213,10 @@ class ChatWriter(OpenAiWriter):
         message: Json = {"role": "assistant", "content": ""} if step is None or step.first else {}
         if step is None:
             message |= {"content": None if calls else "", "refusal": None}
-        reasoning = text_of(pieces, "reasoning")  # clients know it by one name or the other
-        texts = {
-            "content": text_of(pieces, "content"),
-            "reasoning_content": reasoning,
-            "reasoning": reasoning,
-        }
-        message |= {name: text for name, text in texts.items() if text}
+        if content := text_of(pieces, "content"):
+            message["content"] = content
+        if reasoning := text_of(pieces, "reasoning"):  # clients know it by one name or the other
+            message["reasoning_content"] = message["reasoning"] = reasoning
         if calls:
             message[self.calls_field] = self._calls(choice, calls, indexed=step is not None)
         fields: Json = {"delta" if step else "message": message, "logprobs": None}
@@ -252,10 +232,8 @@ class ChatWriter(OpenAiWriter):
 
     def _call(self, call: Piece) -> Json:
         if call.name in self.custom_names:
-            return {
-                "type": "custom",
-                "custom": {"name": call.name, "input": custom_tools.input_of(call.text)},
-            }
+            text = custom_tools.input_of(call.text)
+            return {"type": "custom", "custom": {"name": call.name, "input": text}}
         return {"type": "function", "function": {"name": call.name, "arguments": call.text}}
 
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from foredraft.server.apis.fields import Alternatives, Several, Unsupported
 from foredraft.server.apis.openai import OpenAiBody, OpenAiWriter
+from foredraft.server.apis.writer import IMPOSSIBLE
 from foredraft.server.http.failures import ApiError
 from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken, text_of
@@ -46,10 +47,8 @@ class CompletionWriter(OpenAiWriter):
         self, choice: Choice, pieces: Sequence[Piece], scored: Sequence[ScoredToken], step: ChoiceDelta | None
     ) -> Json:
         logprobs = {
-            "tokens": (self.token_entry(own.token, 0)["token"] for own in scored),
-            "token_logprobs": (
-                own and self.token_entry(token, own.logprob)["logprob"] for token, own, *_ in scored
-            ),
+            "tokens": (self.model.token_text(own.token) for own in scored),
+            "token_logprobs": (own.logprobs and max(own.logprobs.logprob, IMPOSSIBLE) for own in scored),
             "top_logprobs": map(self._top, scored),
             "text_offset": (own.offset for own in scored),
         }
@@ -60,7 +59,7 @@ class CompletionWriter(OpenAiWriter):
         if (own := scored.logprobs) is None:
             return None
         top: Json = {}
-        for alternative in (own.top | {scored.token: own.logprob}).items():
-            entry = self.token_entry(*alternative)
-            top.setdefault(entry["token"], entry["logprob"])  # of two tokens with one text, the likelier
+        for token, logprob in (own.top | {scored.token: own.logprob}).items():
+            # Of two tokens with one text, the likelier stays.
+            top.setdefault(self.model.token_text(token), max(logprob, IMPOSSIBLE))
         return top

@@ -1,8 +1,10 @@
 """OpenAI's custom tools, which take free text. An open model is shown a function with one string."""
 
 import json
+from typing import ClassVar
 
 from foredraft.server.apis import history
+from foredraft.server.apis.fields import Name, Part
 from foredraft.server.replies.query import Json
 from foredraft.text.reply_formats import Function
 
@@ -13,13 +15,20 @@ _SCHEMA = {
 }
 
 
-def as_function(name: str, description: str | None, form: object) -> Function:
-    """A grammar in `form` is shown to the model, and not enforced."""
-    grammar = form.get("grammar", form) if isinstance(form, dict) else None  # Chat Completions nests it
-    if isinstance(grammar, dict) and (definition := grammar.get("definition")):
-        rule = f"The input must match this {grammar.get('syntax')} grammar:\n{definition}"
-        description = f"{description}\n\n{rule}" if description else rule
-    return Function(name, description, _SCHEMA)
+class CustomDefinition(Part):
+    hints: ClassVar[tuple[str, ...]] = ("format",)
+
+    name: Name
+    description: str | None = None
+
+    def as_function(self) -> Function:
+        """A grammar in its `format` is shown to the model, and not enforced."""
+        form, description = (self.model_extra or {}).get("format"), self.description
+        grammar = form.get("grammar", form) if isinstance(form, dict) else None  # Chat Completions nests it
+        if isinstance(grammar, dict) and (definition := grammar.get("definition")):
+            rule = f"The input must match this {grammar.get('syntax')} grammar:\n{definition}"
+            description = f"{description}\n\n{rule}" if description else rule
+        return Function(self.name, description, _SCHEMA)
 
 
 def earlier_call(id: str, name: str, text: str) -> Json:

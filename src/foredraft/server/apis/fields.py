@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar, get_args
 from urllib.parse import quote
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetPydanticSchema, model_validator
 
 from foredraft.decoding.options import Policy
 from foredraft.server import settings
+from foredraft.server.apis import history
 from foredraft.server.http.failures import ApiError
 from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.replies.query import UNLIMITED, Json, Query
@@ -37,6 +38,7 @@ Alternatives = Annotated[int | None, Field(ge=0, le=settings.MAX_LOGPROBS)]
 # Fields that we cannot honour: the values at which they do nothing, and the reason to give for any other.
 Unsupported = Mapping[str, tuple[tuple[Any, ...], str]]
 _SAMPLER = "this server samples with temperature, top_k, top_p, min_p and the penalties only"
+_OFF_AT_ZERO = ("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range")
 
 
 class Part(BaseModel):
@@ -51,9 +53,9 @@ class Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
-        return (
-            {key: value for key, value in data.items() if value is not None} if type(data) is dict else data
-        )
+        if type(data) is not dict:
+            return data
+        return {key: value for key, value in data.items() if value is not None}
 
 
 class LeftOut(Part):
@@ -73,8 +75,8 @@ class Unreadable(LeftOut):
     """Stands for such a part of a conversation. `replies/readable.py` decides what becomes of it."""
 
 
-def others_left_out(*known: type[Part]) -> BeforeValidator:
-    """For a union of these and `LeftOut`. Clients add types faster than a server can learn them."""
+def _by_type(union: Any, handler: Any) -> Any:
+    known = [part for part in get_args(union) if not issubclass(part, LeftOut)]
     types = {kind for part in known for kind in get_args(part.model_fields["type"].annotation)}
 
     def sort(value: Any) -> Any:
@@ -84,7 +86,12 @@ def others_left_out(*known: type[Part]) -> BeforeValidator:
             return value | {"type": usual.default}
         return LeftOut.of(value) if isinstance(kind, str) and kind not in types else value
 
-    return BeforeValidator(sort)
+    return handler.generate_schema(Annotated[union, Field(discriminator="type"), BeforeValidator(sort)])
+
+
+# A union of parts, told apart by their "type". Its `LeftOut` or `Unreadable` takes every other type, as
+# clients add them faster than a server can learn them.
+ByType = Annotated[Item, GetPydanticSchema(_by_type)]
 
 
 def hosted_tool_demanded(kind: str) -> ApiError:
@@ -104,9 +111,7 @@ class SamplingFields(Part):
     """OpenAI's, vLLM's, llama.cpp's and Ollama's names. Every API takes them all."""
 
     unsupported: ClassVar[Unsupported] = {
-        **dict.fromkeys(
-            ("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), ((0,), _SAMPLER)
-        ),
+        **dict.fromkeys(_OFF_AT_ZERO, ((0,), _SAMPLER)),
         **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), ((1,), _SAMPLER)),
         "top_n_sigma": ((0, -1), _SAMPLER),
         "use_beam_search": ((False,), _SAMPLER),
@@ -161,6 +166,7 @@ class QueryBody(Body):
         effort: str | bool | None = None,
         continues: bool = False,
         keeps_reasoning: bool | None = None,
+        messages: list[Json] | None = None,
         **fields: Any,
     ) -> Query:
         """`effort` is how hard to reason: on, off, or a level. `keeps_reasoning`: that of earlier turns."""
@@ -170,6 +176,7 @@ class QueryBody(Body):
             arguments["enable_thinking"] = effort not in (False, "none")
             arguments |= {"reasoning_effort": effort} if isinstance(effort, str) else {}
         return Query(
+            messages=messages and history.link_results(messages),
             template_arguments=arguments | self.chat_template_kwargs,
             speculation=self.speculation.model_dump(include=set(Drafting.model_fields), exclude_none=True),
             stream=self.stream,

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from foredraft.server.apis import history
 from foredraft.server.apis.fields import (
+    ByType,
     LeftOut,
     Messages,
     Part,
@@ -19,9 +20,8 @@ from foredraft.server.apis.fields import (
     Tools,
     Unsupported,
     hosted_tool_demanded,
-    others_left_out,
 )
-from foredraft.server.apis.messages_blocks import AnyTool, BlockMessage, TextBlock, Toolbox
+from foredraft.server.apis.messages_blocks import AnyTool, BlockMessage, TextBlock, Toolbox, parts_of
 from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.failures import ApiError
 from foredraft.server.models.loaded_model import LoadedModel
@@ -87,15 +87,11 @@ class ClearThinking(Part):
 class ContextManagement(Part):
     """This server clears nothing from a conversation, so the other edits are left out."""
 
-    edits: Several[
-        Annotated[ClearThinking | LeftOut, Field(discriminator="type"), others_left_out(ClearThinking)]
-    ] = []
+    edits: Several[ByType[ClearThinking | LeftOut]] = []
 
     def keeps_reasoning(self) -> bool | None:
-        keeps = (
-            edit.keep in ("all", {"type": "all"}) for edit in self.edits if isinstance(edit, ClearThinking)
-        )
-        return next(keeps, None)
+        keeps = [edit.keep for edit in self.edits if isinstance(edit, ClearThinking)]
+        return keeps[0] in ("all", {"type": "all"}) if keeps else None
 
 
 class MessagesBody(QueryBody, SamplingFields):
@@ -126,10 +122,8 @@ class MessagesBody(QueryBody, SamplingFields):
             reason = "thread: this server keeps no threads; send the whole conversation"
             raise ApiError(400, reason, "thread", "thread_not_found")
         toolbox = Toolbox(self.tools)
-        system = (
-            self.system if isinstance(self.system, str) else [history.text_part(p.text) for p in self.system]
-        )
-        messages = [opening] if (opening := history.message("system", system))["content"] else []
+        system = history.message("system", parts_of(self.system, toolbox))
+        messages = [system] if system["content"] else []
         messages += (own for message in self.messages for own in message.for_template(toolbox))
         prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if prefilled and not messages[-1]["content"]:
@@ -138,15 +132,14 @@ class MessagesBody(QueryBody, SamplingFields):
         if self.thinking:
             effort = self.thinking.type != "disabled" and (effort or True)
         choice, form = self.tool_choice, self.output_config.format or self.output_format
-        if choice.type == "tool" and choice.name in (
-            own.name for own in self.tools if isinstance(own, LeftOut)
-        ):
+        hosted = [tool.name for tool in self.tools if isinstance(tool, LeftOut)]
+        if choice.type == "tool" and choice.name in hosted:
             raise hosted_tool_demanded(choice.name)
         return self.query(
             effort,
             continues=prefilled,
             keeps_reasoning=self.context_management.keeps_reasoning(),
-            messages=history.link_results(messages),
+            messages=messages,
             tools=toolbox.functions,
             tool_choice="required" if choice.type in ("any", "tool") else choice.type,
             allowed_tools=[choice.name] if choice.type == "tool" else None,
@@ -167,9 +160,8 @@ class MessagesWriter(Writer):
 
     def whole(self) -> Json:
         blocks = self.choices[0].blocks() or [Piece("content", "")]
-        return (
-            self._message([self._block(index, block) for index, block in enumerate(blocks)]) | self._ending()
-        )
+        content = [self._block(index, block) for index, block in enumerate(blocks)]
+        return self._message(content) | self._ending()
 
     def step(self, choice: Choice, step: ChoiceDelta) -> Iterable[Event]:
         if step.first:  # no sooner, as only now are the cached tokens known
@@ -181,11 +173,8 @@ class MessagesWriter(Writer):
                 empty = self._block(self._index, piece._replace(text="{}" if piece.kind == "call" else ""))
                 yield {"type": "content_block_start", "index": self._index, "content_block": empty}
             kind, field = _DELTAS[piece.kind]
-            yield {
-                "type": "content_block_delta",
-                "index": self._index,
-                "delta": {"type": kind, field: piece.text},
-            }
+            delta = {"type": kind, field: piece.text}
+            yield {"type": "content_block_delta", "index": self._index, "delta": delta}
 
     def closing(self) -> Iterable[Event]:
         yield from self._finish_block()

@@ -1,12 +1,10 @@
 """The tools and content blocks of Anthropic's Messages, and the messages that they become."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Any, Literal
 
 from foredraft.server.apis import history
-from foredraft.server.apis.fields import LeftOut, Name, Part, Several, Unreadable, others_left_out
+from foredraft.server.apis.fields import ByType, LeftOut, Name, Part, Several, Unreadable
 from foredraft.server.replies.query import Json
 from foredraft.text.reply_formats import Function
 
@@ -22,11 +20,11 @@ class SchemaTool(Part):
     strict: bool = False
     defer_loading: bool = False
 
-    def neutral(self, deferred: bool) -> Function:
+    def as_function(self, deferred: bool) -> Function:
         return Function(self.name, self.description, self.input_schema, self.strict, deferred)
 
 
-AnyTool = Annotated[SchemaTool | LeftOut, Field(discriminator="type"), others_left_out(SchemaTool)]
+AnyTool = ByType[SchemaTool | LeftOut]
 
 
 class Toolbox:
@@ -35,24 +33,23 @@ class Toolbox:
     def __init__(self, tools: Sequence[AnyTool]) -> None:
         given = [tool for tool in tools if isinstance(tool, SchemaTool)]
         # Anthropic's own search is left out, and without a search the model would never learn of them.
-        hosted = any(
-            isinstance(tool, LeftOut) and tool.given_type.startswith("tool_search") for tool in tools
-        )
+        left_out = [tool.given_type for tool in tools if isinstance(tool, LeftOut)]
+        hosted = any(kind.startswith("tool_search") for kind in left_out)
         defers = not hosted and not all(tool.defer_loading for tool in given)
-        self.functions = [tool.neutral(defers and tool.defer_loading) for tool in given]
+        self.functions = [tool.as_function(defers and tool.defer_loading) for tool in given]
         self._places = {function.name: at for at, function in enumerate(self.functions)}
 
     def define(self, tool: SchemaTool) -> Json:
+        function = tool.as_function(deferred=True)
         if (at := self._places.setdefault(tool.name, len(self.functions))) == len(self.functions):
-            self.functions.append(tool.neutral(deferred=True))
+            self.functions.append(function)
         elif self.functions[at].deferred:
-            self.functions[at] = tool.neutral(deferred=True)
-        return history.tools_part([tool.neutral(deferred=True)])
+            self.functions[at] = function
+        return history.tools_part([function])
 
     def show(self, name: str) -> Json:
-        return history.tools_part(
-            [self.functions[self._places[name]] if name in self._places else Function(name)]
-        )
+        function = self.functions[self._places[name]] if name in self._places else Function(name)
+        return history.tools_part([function])
 
 
 class Block(Part):
@@ -159,16 +156,13 @@ class ToolUseBlock(Block):
     input: Any = None
 
 
-_RESULTS = (TextBlock, ImageBlock, DocumentBlock, SearchResultBlock, ToolReferenceBlock)
 ResultContent = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock | Unreadable
 
 
 class ToolResultBlock(Block):
     type: Literal["tool_result"]
     tool_use_id: str = ""
-    content: (
-        str | Several[Annotated[ResultContent, Field(discriminator="type"), others_left_out(*_RESULTS)]]
-    ) = ""
+    content: str | Several[ByType[ResultContent]] = ""
     is_error: bool = False
 
 
@@ -179,12 +173,8 @@ class ThinkingBlock(Block):
     thinking: str = ""
 
 
-AnyBlock = Annotated[
-    ResultContent | CompactionBlock | ToolChangeBlock | ToolUseBlock | ToolResultBlock | ThinkingBlock,
-    Field(discriminator="type"),
-    others_left_out(
-        *_RESULTS, CompactionBlock, ToolChangeBlock, ToolUseBlock, ToolResultBlock, ThinkingBlock
-    ),
+AnyBlock = ByType[
+    ResultContent | CompactionBlock | ToolChangeBlock | ToolUseBlock | ToolResultBlock | ThinkingBlock
 ]
 
 
@@ -197,7 +187,7 @@ class BlockMessage(Part):
         blocks = [] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if isinstance(block, ToolResultBlock)]
         for result in results:
-            parts = _parts(result.content, toolbox)
+            parts = parts_of(result.content, toolbox)
             if result.is_error:
                 first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
                 parts.insert(0, history.text_part(f"Error: {first}"))
@@ -205,15 +195,16 @@ class BlockMessage(Part):
         calls = [history.call(own.id, own.name, own.input) for own in blocks if isinstance(own, ToolUseBlock)]
         reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
         if len(results) < len(blocks) or not results:
-            yield history.message(self.role, _parts(self.content, toolbox), calls, reasoning)
+            yield history.message(self.role, parts_of(self.content, toolbox), calls, reasoning)
 
 
-def _parts(content: str | Sequence[Block | Unreadable], toolbox: Toolbox) -> list[Json]:
+def parts_of(content: str | Sequence[Block | Unreadable], toolbox: Toolbox) -> list[Json]:
     if isinstance(content, str):
         return [history.text_part(content)]
     parts: list[Json] = []
     for block in content:
-        parts += (
-            block.parts(toolbox) if isinstance(block, Block) else [history.unreadable_part(block.given_type)]
-        )
+        if isinstance(block, Block):
+            parts += block.parts(toolbox)
+        else:
+            parts.append(history.unreadable_part(block.given_type))
     return parts

@@ -112,7 +112,7 @@ class OllamaChatBody(OllamaBody):
         last = self.messages[-1]
         query = self.ollama_query(
             continues=last.role == "assistant" and bool(last.content) and not last.tool_calls,
-            messages=history.link_results([message.for_template() for message in self.messages]),
+            messages=[message.for_template() for message in self.messages],
             tools=functions_of(self.tools),
         )
         return OllamaWriter(model, query, self.model)
@@ -138,16 +138,13 @@ class OllamaGenerateBody(OllamaBody):
             return self.done(model.name, "load")
         if self.raw or self.suffix or not model.engine.tokenizer.is_for_chat:
             if self.system or self.images or (self.context and (self.raw or self.suffix)):
-                raise ApiError(
-                    400, "system, images and context need a chat template, without raw or a suffix"
-                )
+                message = "system, images and context need a chat template, without raw or a suffix"
+                raise ApiError(400, message)
             query = self.ollama_query(prompts=[self.prompt], suffix=self.suffix, earlier_tokens=self.context)
         else:
-            messages = [history.message("system", self.system)] if self.system else []
-            messages.append(
-                OllamaMessage(role="user", content=self.prompt, images=self.images).for_template()
-            )
-            query = self.ollama_query(messages=messages, earlier_tokens=self.context)
+            system = [history.message("system", self.system)] if self.system else []
+            question = OllamaMessage(role="user", content=self.prompt, images=self.images).for_template()
+            query = self.ollama_query(messages=[*system, question], earlier_tokens=self.context)
         return GenerateWriter(model, query, self.model)
 
 

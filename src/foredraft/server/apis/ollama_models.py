@@ -92,7 +92,7 @@ def _shown(listing: Listing, checkpoint: Checkpoint, chat: ChatPrompter, context
         f"{details['family']}.embedding_length": text_config(described.config).get("hidden_size"),
     }
     return {
-        **_modelfile_fields(listing.name, checkpoint.modelfile),
+        **_modelfile_fields(checkpoint.modelfile),
         "template": tokenizer.template_source,
         "details": details,
         "model_info": {key: value for key, value in info.items() if value is not None},
@@ -102,14 +102,12 @@ def _shown(listing: Listing, checkpoint: Checkpoint, chat: ChatPrompter, context
 
 
 def _is_brief(value: Any) -> bool:
-    return (
-        len(value) < 200
-        if isinstance(value, str)
-        else isinstance(value, int | float) and math.isfinite(value)
-    )
+    if isinstance(value, str):
+        return len(value) < 200
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _modelfile_fields(name: str, modelfile: Modelfile | None) -> Json:
+def _modelfile_fields(modelfile: Modelfile | None) -> Json:
     if not modelfile:
         return dict.fromkeys(("license", "modelfile", "parameters"), "")
     parameters = [

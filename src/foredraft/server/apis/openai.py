@@ -101,9 +101,8 @@ class StreamOptions(Part):
 def _biases(value: Any) -> Any:
     """llama.cpp also takes pairs, in which false bans a token."""
     if isinstance(value, dict | list) and len(value) > settings.MAX_BIASES:
-        raise ValueError(
-            f"it may have {settings.MAX_BIASES} keys"
-        )  # each wrong one would be reported, at a cost
+        # Checked first, as each wrong key would be reported, at a cost.
+        raise ValueError(f"it may have {settings.MAX_BIASES} keys")
     if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
         return {str(token): -100 if bias is False else bias for token, bias in value}
     return value
@@ -154,39 +153,25 @@ class OpenAiBody(QueryBody, SamplingFields):
         query = self.query(sampling=sampling, n=self.n, constraint=self._constraint(), **fields)
         if self.prediction:
             content = self.prediction.content
-            query.speculation["prediction"] = (
-                content if isinstance(content, str) else "".join(p.text for p in content)
-            )
+            text = content if isinstance(content, str) else "".join(part.text for part in content)
+            query.speculation["prediction"] = text
         return query
 
     def _constraint(self) -> Constraint | None:
-        own = self.structured_outputs
-        schemas = (
-            self.json_schema,
-            self.guided_json,
-            own.json_,
-            {"type": "object"} if own.json_object else None,
-        )
-        lists = ("|".join(map(_escaped, texts)) for texts in (self.guided_choice, own.choice) if texts)
-        formatted = self.response_format.constraint() if self.response_format else None
-        given = [
-            *([formatted] if formatted else []),
-            *(Constraint("json_schema", schema, strict=False) for schema in schemas if schema is not None),
-            *(
-                Constraint("regex", text)
-                for text in (self.regex, self.guided_regex, own.regex, *lists)
-                if text
-            ),
-            *(
-                Constraint("grammar", text)
-                for text in (self.grammar, self.guided_grammar, own.grammar)
-                if text
-            ),
-        ]
+        outputs = self.structured_outputs
+        any_object = {"type": "object"} if outputs.json_object else None
+        schemas = (self.json_schema, self.guided_json, outputs.json_, any_object)
+        lists = ("|".join(map(_escaped, texts)) for texts in (self.guided_choice, outputs.choice) if texts)
+        regexes = (self.regex, self.guided_regex, outputs.regex, *lists)
+        grammars = (self.grammar, self.guided_grammar, outputs.grammar)
+        given = [Constraint("json_schema", schema, strict=False) for schema in schemas if schema is not None]
+        given += [Constraint("regex", regex) for regex in regexes if regex]
+        given += [Constraint("grammar", grammar) for grammar in grammars if grammar]
+        if self.response_format and (formatted := self.response_format.constraint()):
+            given.append(formatted)
         if len(given) > 1:
-            raise ApiError(
-                400, "give only one of response_format, a schema, a regex, a grammar and a list of choices"
-            )
+            message = "give only one of response_format, a schema, a regex, a grammar and a list of choices"
+            raise ApiError(400, message)
         return given[0] if given else None
 
 
@@ -221,12 +206,7 @@ class OpenAiWriter(Writer):
     def step(self, choice: Choice, step: ChoiceDelta) -> Iterable[Event]:
         entry = self._entry(choice) | self.fields(choice, step.pieces, step.scored, step)
         if self._options.include_drafts:
-            chunk = step.chunk
-            entry["round"] = {
-                "pieces": chunk.pieces,
-                "drafted_by": chunk.drafted_by,
-                "drafted": chunk.drafted,
-            }
+            entry["round"] = {name: getattr(step.chunk, name) for name in ("pieces", "drafted_by", "drafted")}
         usage = {"usage": None} if self._options.include_usage else {}
         yield self._head(self.chunk_object) | usage | {"choices": [entry]}
 

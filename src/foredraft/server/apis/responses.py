@@ -43,6 +43,9 @@ from foredraft.text.reply_parser import Piece
 
 _ITEM_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _TEXT_EVENTS = {"reasoning": "response.reasoning_text", "content": "response.output_text"}
+# The fields of a body that its response repeats as they are.
+_ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "previous_response_id", "reasoning"}
+_ECHOED |= {"temperature", "top_p", "top_logprobs"}
 
 
 class TextOptions(Part):
@@ -82,11 +85,9 @@ class ResponsesBody(QueryBody, SamplingFields):
     top_logprobs: Alternatives = None
 
     def answer(self, model: LoadedModel, client: Client) -> "ResponsesWriter":
-        items: list[Any] = (
-            [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        )
+        given = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         earlier = self.previous_response_id and _stored(client, self.previous_response_id)["messages"]
-        items = list(_resolved(client, items))
+        items = list(_resolved(client, given))
         messages, tools = extended(earlier or [], items), list(offered(self.tools))
         listed = {own.function.name for own in tools}
         brought = {own.function.name: own for own in reversed(list(tools_in(items, opening=not earlier)))}
@@ -94,13 +95,12 @@ class ResponsesBody(QueryBody, SamplingFields):
         sampling = self.sampling(self.max_output_tokens)
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             sampling["logprobs"] = self.top_logprobs or 0
+        # Instructions hold for one response only, so they are not stored.
+        instructions = [history.message("system", self.instructions)] if self.instructions else []
         query = self.query(
             self.reasoning.effort,
             keeps_reasoning={"all_turns": True, "current_turn": False}.get(self.reasoning.context),
-            # Instructions hold for one response only, so they are not stored.
-            messages=[history.message("system", self.instructions), *messages]
-            if self.instructions
-            else messages,
+            messages=[*instructions, *messages],
             tools=[own.function for own in tools],
             parallel_calls=self.parallel_tool_calls,
             constraint=self.text.format and self.text.format.constraint(),
@@ -158,14 +158,7 @@ class ResponsesWriter(Writer):
         self._numbers = count()
         self._kind, self._index, self._texts = "", -1, list[str]()  # of the item that is being streamed
         self._scored: list[ScoredToken] = []  # that no delta has carried yet
-        echoed = {
-            "instructions",
-            "max_output_tokens",
-            "parallel_tool_calls",
-            "previous_response_id",
-            "reasoning",
-        }
-        self._echo = body.model_dump(include=echoed | {"temperature", "top_p", "top_logprobs"})
+        self._echo = body.model_dump(include=_ECHOED)
         self._echo["tools"] = [tool.model_dump() for tool in body.tools if not isinstance(tool, LeftOut)]
         self._echo |= body.model_dump(include={"text", "tool_choice"}, exclude_unset=True, by_alias=True)
         self._echo["metadata"] = (body.model_extra or {}).get("metadata", {})
@@ -191,9 +184,8 @@ class ResponsesWriter(Writer):
             messages = extended(self._messages, ITEMS.validate_python(response["output"]))
             self._store.put(self._client.key, response["id"], {"response": response, "messages": messages})
         if message := next((item for item in response["output"] if item["type"] == "message"), None):
-            message["content"][0]["logprobs"] = self.logprob_entries(
-                s for s in choice.scored if not s.reasoning
-            )
+            answer = (scored for scored in choice.scored if not scored.reasoning)
+            message["content"][0]["logprobs"] = self.logprob_entries(answer)
         return response
 
     def opening(self) -> Iterable[Event]:
@@ -236,12 +228,10 @@ class ResponsesWriter(Writer):
             yield self._event("response.output_item.done", output_index=self._index, item=item)
             return
         self._texts.append(piece.text)
-        fields: Json = {}
+        fields: Json = {"content_index": 0, "delta": piece.text}
         if piece.kind == "content":
             fields["logprobs"], self._scored = self.logprob_entries(self._scored), []
-        yield self._item_event(
-            f"{_TEXT_EVENTS[piece.kind]}.delta", content_index=0, delta=piece.text, **fields
-        )
+        yield self._item_event(f"{_TEXT_EVENTS[piece.kind]}.delta", **fields)
 
     def _call_events(self, item: Json) -> Iterator[Event]:
         if item["type"] == "function_call":
@@ -285,17 +275,18 @@ class ResponsesWriter(Writer):
             "store": self._store is not None,
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),
-            **{"text": {"format": {"type": "text"}}, "tool_choice": "auto", "truncation": "disabled"}
-            | self._echo,
+            "text": {"format": {"type": "text"}},
+            "tool_choice": "auto",
+            "truncation": "disabled",
+            **self._echo,
         }
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": kind, "sequence_number": next(self._numbers), **fields}
 
     def _item_event(self, kind: str, **fields: Any) -> Json:
-        return self._event(
-            kind, item_id=self._item_id(self._kind, self._index), output_index=self._index, **fields
-        )
+        item_id = self._item_id(self._kind, self._index)
+        return self._event(kind, item_id=item_id, output_index=self._index, **fields)
 
 
 def add_routes(app: FastAPI, server: Server) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter
 
 from foredraft.server.apis import custom_tools, history
-from foredraft.server.apis.fields import Part, Several, Tools, Unreadable, others_left_out
+from foredraft.server.apis.fields import ByType, Part, Several, Tools, Unreadable
 from foredraft.server.apis.responses_tools import TOOL_SEARCH, AnyTool, Offered, full_name, offered
 from foredraft.server.replies.query import Json
 
@@ -39,11 +39,7 @@ class EncryptedText(Part):
     text: str = Field(alias="encrypted_content")
 
 
-AnyPart = Annotated[
-    InputText | InputRefusal | InputImage | EncryptedText | Unreadable,
-    Field(discriminator="type"),
-    others_left_out(InputText, InputRefusal, InputImage, EncryptedText),
-]
+AnyPart = ByType[InputText | InputRefusal | InputImage | EncryptedText | Unreadable]
 Content = str | Several[AnyPart]
 
 
@@ -117,19 +113,8 @@ def _with_type(item: Any) -> Any:
     return item | {"type": "message" if "role" in item else "item_reference"} if untyped else item
 
 
-AnyItem = Annotated[
-    MessageItem
-    | AgentMessage
-    | CallItem
-    | ResultItem
-    | ToolsItem
-    | ReasoningItem
-    | ItemReference
-    | Unreadable,
-    Field(discriminator="type"),
-    others_left_out(MessageItem, AgentMessage, CallItem, ResultItem, ToolsItem, ReasoningItem, ItemReference),
-    BeforeValidator(_with_type),
-]
+_Known = MessageItem | AgentMessage | CallItem | ResultItem | ToolsItem | ReasoningItem | ItemReference
+AnyItem = Annotated[ByType[_Known | Unreadable], BeforeValidator(_with_type)]
 ITEMS = TypeAdapter(list[AnyItem])
 
 
@@ -157,7 +142,7 @@ def extended(messages: list[Json], items: Iterable[Any]) -> list[Json]:
         elif not (opening and isinstance(item, ToolsItem)):
             messages += [*_reply(turn), _message(item)]
             turn = []
-    return history.link_results([*messages, *_reply(turn)])
+    return [*messages, *_reply(turn)]
 
 
 def _reply(turn: Sequence[Any]) -> list[Json]:

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from foredraft.server.apis import custom_tools
-from foredraft.server.apis.fields import LeftOut, Name, Part, Tools, hosted_tool_demanded, others_left_out
+from foredraft.server.apis.chat import FunctionDefinition
+from foredraft.server.apis.fields import ByType, LeftOut, Name, Part, Tools, hosted_tool_demanded
 from foredraft.server.replies.query import Json, Query
 from foredraft.text.reply_formats import Function
 
@@ -24,17 +25,12 @@ class NamedTool(Part):
     inert = ("defer_loading",)  # only OpenAI's own search could find such a tool, so it is always shown
     hints: ClassVar[tuple[str, ...]] = ("allowed_callers", "output_schema", "async")
 
-    name: Name
-    description: str | None = None
 
-
-class FunctionTool(NamedTool):
+class FunctionTool(NamedTool, FunctionDefinition):
     type: Literal["function"]
-    parameters: Json | None = None
-    strict: bool = False
 
 
-class CustomTool(NamedTool):
+class CustomTool(NamedTool, custom_tools.CustomDefinition):
     hints = (*NamedTool.hints, "format")
 
     type: Literal["custom"]
@@ -44,13 +40,7 @@ class Namespace(Part):
     type: Literal["namespace"]
     name: Name
     description: str = ""
-    tools: Tools[
-        Annotated[
-            FunctionTool | CustomTool | LeftOut,
-            Field(discriminator="type"),
-            others_left_out(FunctionTool, CustomTool),
-        ]
-    ]
+    tools: Tools[ByType[FunctionTool | CustomTool | LeftOut]]
 
 
 class ToolSearch(Part):
@@ -68,9 +58,7 @@ def _hosted_search_left_out(tool: Any) -> Any:
 
 
 AnyTool = Annotated[
-    FunctionTool | CustomTool | Namespace | ToolSearch | LeftOut,
-    Field(discriminator="type"),
-    others_left_out(FunctionTool, CustomTool, Namespace, ToolSearch),
+    ByType[FunctionTool | CustomTool | Namespace | ToolSearch | LeftOut],
     BeforeValidator(_hosted_search_left_out),
 ]
 
@@ -85,17 +73,12 @@ class Offered(NamedTuple):
     def call_fields(self, arguments: str) -> Json:
         """Those of an output item. Without arguments, the call has only begun."""
         if isinstance(self.tool, ToolSearch):
-            return {
-                "type": "tool_search_call",
-                "execution": "client",
-                "arguments": json.loads(arguments or "{}"),
-            }
+            parsed = json.loads(arguments or "{}")
+            return {"type": "tool_search_call", "execution": "client", "arguments": parsed}
         named = {"name": self.tool.name} | ({"namespace": self.namespace} if self.namespace else {})
         if isinstance(self.tool, CustomTool):
-            return named | {
-                "type": "custom_tool_call",
-                "input": arguments and custom_tools.input_of(arguments),
-            }
+            text = arguments and custom_tools.input_of(arguments)
+            return named | {"type": "custom_tool_call", "input": text}
         return named | {"type": "function_call", "arguments": arguments}
 
 
@@ -106,17 +89,12 @@ def offered(tools: Iterable[AnyTool], deferred: bool = False, namespace: str = "
                 about = f"\n\nAbout {tool.name}: {tool.description}" if tool.description and not index else ""
                 described = ((own.function.description or "") + about).lstrip() or None
                 yield own._replace(function=replace(own.function, description=described))
+        elif isinstance(tool, ToolSearch):
+            function = Function(TOOL_SEARCH, tool.description, tool.parameters, deferred=deferred)
+            yield Offered(function, tool, namespace)
         elif not isinstance(tool, LeftOut):
-            yield Offered(replace(_function(tool, namespace), deferred=deferred), tool, namespace)
-
-
-def _function(tool: FunctionTool | CustomTool | ToolSearch, namespace: str) -> Function:
-    if isinstance(tool, ToolSearch):
-        return Function(TOOL_SEARCH, tool.description, tool.parameters)
-    name = full_name(namespace, tool.name)
-    if isinstance(tool, FunctionTool):
-        return Function(name, tool.description, tool.parameters, tool.strict)
-    return custom_tools.as_function(name, tool.description, (tool.model_extra or {}).get("format"))
+            function = replace(tool.as_function(), name=full_name(namespace, tool.name), deferred=deferred)
+            yield Offered(function, tool, namespace)
 
 
 class ChosenTool(Part):

@@ -4,7 +4,6 @@ from functools import partial
 
 from fastapi import FastAPI, Request
 
-from foredraft.server.apis import history
 from foredraft.server.apis.chat import AnyTool, ChatMessage, functions_of
 from foredraft.server.apis.fields import Body, Messages, QueryBody, Several, Tools
 from foredraft.server.http.failures import ApiError
@@ -30,30 +29,24 @@ class TokenizeBody(QueryBody):
     continue_final_message: bool = False
 
     def answer(self, model: LoadedModel, client: Client) -> Json:
-        engine = model.engine
+        engine, builder = model.engine, model.request_builder
         if [self.prompt, self.content, self.messages].count(None) != 2:
             raise ApiError(400, "give one of prompt, content and messages")
         if self.messages is None:
-            model.request_builder.check_length(len(text := self.prompt or self.content or ""), "prompt")
+            builder.check_length(len(text := self.prompt or self.content or ""), "prompt")
             adds = self.add_special_tokens if self.content is None else self.add_special
             tokens = engine.tokenizer.encode_prompt(text) if adds else engine.tokenizer.encode(text)
         else:
             query = self.query(
                 continues=self.continue_final_message,
-                messages=history.link_results([message.for_template() for message in self.messages]),
+                messages=[message.for_template() for message in self.messages],
                 tools=functions_of(self.tools),
             )
             query.template_arguments.setdefault("add_generation_prompt", self.add_generation_prompt)
-            tokens = engine.encode(model.request_builder.chat_prompt(query))
-        answer: Json = {
-            "count": len(tokens),
-            "max_model_len": model.request_builder.context,
-            "tokens": tokens,
-        }
+            tokens = engine.encode(builder.chat_prompt(query))
+        answer: Json = {"count": len(tokens), "max_model_len": builder.context, "tokens": tokens}
         if self.return_token_strs:
-            answer["token_strs"] = (
-                model.token_bytes(own).decode(errors="backslashreplace") for own in tokens
-            )
+            answer["token_strs"] = map(model.token_text, tokens)
         if self.with_pieces:
             answer["tokens"] = ({"id": token, "piece": _piece(model.token_bytes(token))} for token in tokens)
         return answer
@@ -82,8 +75,7 @@ def add_routes(app: FastAPI, server: Server) -> None:
     async def tokenizer_info(request: Request, model: str = "") -> Json:
         """Where lm-eval finds this, it needs no tokenizer of its own."""
         client = RequestLog.of(request.scope).client
-        async with server.hold(
-            await server.off_the_loop(partial(server.find, model, client)), client
-        ) as held:
+        listing = await server.off_the_loop(partial(server.find, model, client))
+        async with server.hold(listing, client) as held:
             tokenizer = held.engine.tokenizer
             return {**tokenizer.special_tokens, "chat_template": tokenizer.template_source or None}

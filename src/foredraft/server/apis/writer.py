@@ -13,7 +13,7 @@ from foredraft.server.replies.query import Json, Query
 
 Event = Json | str  # a string is sent as it is
 
-_IMPOSSIBLE = -9999.0  # OpenAI's logprob for what JSON cannot write
+IMPOSSIBLE = -9999.0  # OpenAI's logprob for what JSON cannot write
 
 
 class Usage(NamedTuple):
@@ -68,14 +68,13 @@ class Writer:
         prompt, cached = sum(own.prompt_tokens for own in firsts), sum(own.cached_tokens for own in firsts)
         return Usage(prompt, cached, sum(own.output_tokens for own in stats))
 
-    def token_entry(self, token: int, logprob: float) -> Json:
-        data = self.model.token_bytes(token)
-        text = data.decode(errors="backslashreplace")
-        return {"token": text, "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(data)}
+    def _token_entry(self, token: int, logprob: float) -> Json:
+        text, data = self.model.token_text(token), self.model.token_bytes(token)
+        return {"token": text, "logprob": max(logprob, IMPOSSIBLE), "bytes": list(data)}
 
     def logprob_entries(self, scored: Iterable[ScoredToken]) -> Iterator[Json]:
         """In the shape that Chat Completions, Responses and Ollama share."""
-        for token, own, *_ in scored:
-            assert own
-            top = [self.token_entry(*alternative) for alternative in own.top.items()]
-            yield self.token_entry(token, own.logprob) | {"top_logprobs": top}
+        for token, logprobs, *_ in scored:
+            assert logprobs
+            top = [self._token_entry(*alternative) for alternative in logprobs.top.items()]
+            yield self._token_entry(token, logprobs.logprob) | {"top_logprobs": top}

@@ -24,3 +24,6 @@ class LoadedModel:
         self.holders = 0  # the requests that are using it
         self.last_used = 0.0  # by `time.monotonic`
         self.keep_alive = float("inf") if listing.named else settings.keep_alive
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="backslashreplace")
