@@ -13,12 +13,10 @@ if TYPE_CHECKING:
     from foredraft.checkpoints.checkpoint import Checkpoint
 
 _FILTERS = ("top_k", "top_p", "min_p")
+_PENALTIES = ("presence_penalty", "frequency_penalty", "repeat_last_n")
 # The field of `Sampling` for each key of generation_config.json that applies whether or not it samples.
 _SUGGESTED = {
-    **{
-        name: name
-        for name in ("repetition_penalty", "presence_penalty", "frequency_penalty", "repeat_last_n")
-    },
+    **{name: name for name in ("repetition_penalty", *_PENALTIES)},
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
@@ -27,8 +25,7 @@ _SUGGESTED = {
 _OLLAMA_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64}
 # The field of `Sampling` for each of a Modelfile's parameters.
 _OLLAMA_SAMPLING = {
-    **{name: name for name in ("temperature", *_FILTERS, "seed", "stop", "repeat_last_n")},
-    **{name: name for name in ("presence_penalty", "frequency_penalty")},
+    **{name: name for name in ("temperature", *_FILTERS, *_PENALTIES, "seed", "stop")},
     "repeat_penalty": "repetition_penalty",
     "num_predict": "max_tokens",
 }
@@ -56,13 +53,16 @@ def sampling_from(generation_config: Mapping[str, Any], given: Mapping[str, Any]
     return _sampling(defaults, given)
 
 
-def with_persona(checkpoint: "Checkpoint", messages: Sequence[Any], examples: bool = True) -> list[Any]:
-    """Adds a Modelfile's SYSTEM, unless the messages open with their own, and after it its MESSAGEs."""
-    if not (modelfile := checkpoint.modelfile):
-        return list(messages)
+def with_persona(
+    checkpoint: "Checkpoint", messages: Sequence[Any], system: str | None = None, examples: bool = True
+) -> list[Any]:
+    """Opens them with their own system message, else `system`, else a Modelfile's. Its MESSAGEs follow."""
+    modelfile = checkpoint.modelfile
+    if system is None and modelfile and modelfile.system:
+        system = modelfile.system
     own = [message for message in messages[:1] if message["role"] == "system"]
-    system = own or ([{"role": "system", "content": modelfile.system}] if modelfile.system else [])
-    return [*system, *(map(dict, modelfile.messages) if examples else ()), *messages[len(own) :]]
+    opening = own or ([] if system is None else [{"role": "system", "content": system}])
+    return [*opening, *map(dict, modelfile.messages if modelfile and examples else ()), *messages[len(own) :]]
 
 
 def context_limit(modelfile: Modelfile | None, context_length: int) -> int:
@@ -107,6 +107,5 @@ def _modelfile_sampling(modelfile: Modelfile) -> dict[str, Any]:
 
 def _sampling(defaults: dict[str, Any], given: Mapping[str, Any]) -> Sampling:
     """None stands for the default, but a seed of None is a random one."""
-    return Sampling(
-        **defaults | {name: own for name, own in given.items() if own is not None or name == "seed"}
-    )
+    chosen = {name: value for name, value in given.items() if value is not None or name == "seed"}
+    return Sampling(**defaults | chosen)

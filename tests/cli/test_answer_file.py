@@ -132,7 +132,7 @@ def test_a_file_cut_anywhere_keeps_its_whole_lines(tmp_path_factory, texts, shar
     path.write_bytes(cut[: int(share * len(cut))])
     with ExitStack() as stack:
         file = AnswerFile(path, [str(key) for key in range(len(texts))], stack)
-        for line in lines[file.done.total() :]:
+        for line in lines[len(file.replies) :]:
             file.append(line)
     assert path.read_bytes() == cut
 

@@ -13,9 +13,9 @@ from typing import Any
 from foredraft.cli.terminal import notes
 from foredraft.errors import InputError, require_extra
 from foredraft.files import decode_text
+from foredraft.server.settings import MAX_CHARACTERS_A_TOKEN
 
 MAX_FILE_BYTES = 64 << 20
-_MAX_CHARACTERS_A_TOKEN = 32
 _PATIENCE_SECONDS = 2
 
 
@@ -60,7 +60,7 @@ def question(text: str, files: Sequence[Attachment], images: Sequence[Any]) -> d
 def check_length(files: Sequence[Attachment], context: int) -> None:
     """Spares the minutes and gigabytes of tokenizing a text that cannot fit."""
     for file in files:
-        if len(file.text) > _MAX_CHARACTERS_A_TOKEN * context:
+        if len(file.text) > MAX_CHARACTERS_A_TOKEN * context:
             raise InputError(f"{file.name} is far too long for a context of {context} tokens; attach a part")
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from foredraft.cli.flags import ModelFlags, SamplingFlags, SpeculationFlags
+from foredraft.cli.flags import ModelFlags, SamplingFlags, SpeculationFlags, flag
 from foredraft.cli.terminal import progress_bar
 from foredraft.defaults import sampling_from
 from foredraft.errors import InputError
@@ -18,14 +18,10 @@ def bench(
     sampling: SamplingFlags,
     speculation: SpeculationFlags,
     file: Annotated[Path | None, typer.Argument(help="Where --json saves. Default: standard output.")] = None,
-    prompts: Annotated[
-        Path | None, typer.Option(help="JSON Lines, or a prompt a line. Default: bundled.")
-    ] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Give the result as JSON, in FILE if named.")
-    ] = False,
-    plot: Annotated[Path | None, typer.Option(help="Save a chart as .png, .svg or .pdf.")] = None,
+    prompts: Annotated[Path | None, flag("JSON Lines, or a prompt a line. Default: bundled.")] = None,
+    limit: Annotated[int | None, flag("Use only the first prompts.", min=1)] = None,
+    as_json: Annotated[bool, flag("Give the result as JSON, in FILE if named.", "--json")] = False,
+    plot: Annotated[Path | None, flag("Save a chart as .png, .svg or .pdf.")] = None,
 ) -> None:
     """Compare plain and speculative decoding. Greedy, up to 128 tokens, unless flags say otherwise."""
     from foredraft.jobs.bench import report

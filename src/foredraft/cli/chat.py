@@ -18,7 +18,6 @@ from foredraft.errors import InputError
 if TYPE_CHECKING:
     from foredraft.engine import Engine
 
-_REPLY_ROOM = 512  # tokens, or a quarter of a short context
 _COMMAND = re.compile(r"(/[\w?-]*)(?:\s+(.*))?", re.DOTALL)  # "/etc/hosts is what?" is a question
 _HELP = '''\
 /file PATH     Attach a text file to the next message
@@ -77,7 +76,7 @@ class _Chat:
     ) -> None:
         self._engine, self._drafting, self._arguments, self._flags = engine, drafting, arguments, flags
         self._options = sampling_for(engine.checkpoint, given)
-        self._system = with_persona(engine.checkpoint, flags.opening(), examples=False)
+        self._system = with_persona(engine.checkpoint, [], flags.system, examples=False)
         self._examples = with_persona(engine.checkpoint, self._system)[len(self._system) :]
         self._turns: list[Any] = list(self._examples)
         self._first = 0  # the oldest of the turns that the model still sees
@@ -121,11 +120,11 @@ class _Chat:
 
     def _oldest_that_fits(self, turns: list[Any]) -> int:
         """The first turn to show the model. The system message and the newest question always stay."""
-        from foredraft.text.truncation import drop_old_turns
+        from foredraft.text.truncation import drop_old_turns, reply_room
 
         most = self._engine.target.context_length
         context = context_limit(self._engine.checkpoint.modelfile, most)
-        longest = context - min(self._options.max_tokens or _REPLY_ROOM, context // 4)
+        longest = context - reply_room(context, self._options.max_tokens)
 
         def length(shown: list[Any]) -> int:
             return len(self._engine.encode(self._system + shown, self._arguments))

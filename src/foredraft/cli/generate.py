@@ -58,7 +58,7 @@ def generate(
 
     asked: Any = "".join(file.text for file in files) + prompt
     if not raw and (engine.tokenizer.is_for_chat or needs_template):
-        asked = with_persona(engine.checkpoint, [*chat.opening(), question(prompt, files, images)])
+        asked = with_persona(engine.checkpoint, [question(prompt, files, images)], chat.system)
     options = sampling_for(engine.checkpoint, given)
     if as_json:
         reply = engine.generate(asked, options, drafting, chat_template_kwargs=arguments)

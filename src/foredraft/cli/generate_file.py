@@ -19,6 +19,8 @@ from foredraft.jobs.prompt_file import BadRecord, PromptRecord, read_entries
 from foredraft.jobs.prompt_template import PromptTemplate, cell_text
 from foredraft.jobs.table_file import TABLE_SUFFIXES, column_key, table_bytes, unique_names
 
+_USUAL_SETTINGS = ("exact", "f16", "auto", "native", "cpu")
+
 
 def generate_file(model: ModelFlags, defaults: Defaults, flags: FileFlags) -> None:
     assert flags.source
@@ -29,17 +31,17 @@ def generate_file(model: ModelFlags, defaults: Defaults, flags: FileFlags) -> No
     _warn_of_doubts(entries, template, flags.keep_columns)
     as_table = flags.csv or _names_a_table(output)
     journal = _journal(source, output, as_table)
-    keys = [_key(entry, model, defaults, _settings(entry, model, defaults)) for entry in entries]
+    settings = list(_settings(entries, model, defaults))
+    keys = [_key(entry, model, defaults, own) for entry, own in zip(entries, settings, strict=True)]
     results: dict[int, tuple[str, ...]] = {}  # by the entry's index: its reply, finish reason and error
 
     with ExitStack() as stack:
         write: Callable[[bytes], object] = _print
         if journal:
-            old_keys = [_key(entry, model, defaults, {"kv_cache": _kv_cache(model)}) for entry in entries]
+            old_settings = {"kv_cache": settings[0].get("kv_cache")}
+            old_keys = [_key(entry, model, defaults, old_settings) for entry in entries]
             answers = AnswerFile(journal, keys, stack, old_keys)
-            write, kept = answers.append, {key: iter(replies) for key, replies in answers.replies.items()}
-            found = (next(kept[key], None) if key in kept else None for key in keys)
-            results = {index: (*reply, "") for index, reply in enumerate(found) if reply}
+            write, results = answers.append, {index: (*reply, "") for index, reply in answers.replies.items()}
         elif output:  # a pipe or a device
             write = stack.enter_context(output.open("wb", buffering=0)).write
         if results:
@@ -54,7 +56,7 @@ def generate_file(model: ModelFlags, defaults: Defaults, flags: FileFlags) -> No
                 index = left[id(entry)]
                 fields: dict[str, Any] = {"error": outcome} if isinstance(outcome, str) else outcome.to_dict()
                 results[index] = tuple(fields.get(name, "") for name in ("text", "finish_reason", "error"))
-                fields["settings"] = _settings(entry, model, defaults)
+                fields["settings"] = settings[index]
                 fields |= {"input": entry.columns} if flags.keep_columns else {}
                 if journal or not as_table:
                     write(answer_line(keys[index], {"id": entry.id, **fields}))
@@ -107,26 +109,24 @@ def _print(line: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-def _kv_cache(model: ModelFlags) -> str | None:
-    return None if (name := vars(model).get("kv_cache")) == "f16" else name
-
-
-def _settings(entry: Entry, model: ModelFlags, defaults: Defaults) -> dict[str, Any]:
-    """The settings that change the text, beyond the model and the sampling, where not at their defaults."""
+def _settings(entries: Sequence[Entry], model: ModelFlags, defaults: Defaults) -> Iterator[dict[str, Any]]:
+    """Each one's settings that change the text, beyond the model and the sampling, if not the defaults."""
     from foredraft.checkpoints.chat_format import read_template
 
-    rule = vars(entry).get("options", {}).get("acceptance", defaults.speculation["acceptance"])
-    settings = {"acceptance": rule, "draft": rule == "hot" and model.draft, "kv_cache": _kv_cache(model)}
-    settings |= {"backend": model.backend, "device": model.device}
-    settings["chat_template"] = (given := vars(model).get("chat_template")) and read_template(given)
-    return {name: v for name, v in settings.items() if v and v not in ("exact", "auto", "native", "cpu")}
+    shared = {"kv_cache": model.kv_cache, "backend": model.backend, "device": model.device}
+    shared["chat_template"] = model.chat_template and read_template(model.chat_template)
+    for entry in entries:
+        options = entry.options if isinstance(entry, PromptRecord) else {}
+        rule = options.get("acceptance", defaults.speculation["acceptance"])
+        settings = {"acceptance": rule, "draft": rule == "hot" and model.draft, **shared}
+        yield {name: value for name, value in settings.items() if value and value not in _USUAL_SETTINGS}
 
 
 def _key(entry: Entry, model: ModelFlags, defaults: Defaults, more: dict[str, Any]) -> str:
     if isinstance(entry, BadRecord):
         return answer_key(entry.id, None, {})
     settings = {
-        "model": model.arguments()["model"],
+        "model": model.name,
         "weights": model.weights,
         "system": defaults.system,
         "raw": defaults.raw or entry.raw,
@@ -144,8 +144,7 @@ def _warn_of_doubts(entries: Sequence[Entry], template: PromptTemplate | None, k
         if data := sorted(names & {*OPTIONS, "system"} - set(map(column_key, template.columns))):
             warnings.warn(f"with --template, these are data and not options: {', '.join(data)}", stacklevel=1)
         if gaps := [record.place for record in records if template.has_gap(record.columns)]:
-            warnings.warn(
-                f"rows with an empty cell in their prompt: {len(gaps)}, from {gaps[0]}", stacklevel=1
-            )
+            doubt = f"rows with an empty cell in their prompt: {len(gaps)}, from {gaps[0]}"
+            warnings.warn(doubt, stacklevel=1)
     if not kept and (unused := sorted({key for record in records for key in record.options} - OPTIONS)):
         warnings.warn(f"these keys are not options, and are ignored: {', '.join(unused[:10])}", stacklevel=1)

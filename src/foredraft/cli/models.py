@@ -30,9 +30,8 @@ def models(as_json: Annotated[bool, typer.Option("--json", help="Print the list 
     for row in rows:
         draft = "-" if row["kind"] != "model" else f"{row['draft'] or 'n-grams alone'}: {row['draft_reason']}"
         form = row["format"] + ("" if row["kind"] in ("model", None) else f", {row['kind']} head")
-        lines.append(
-            [inert(row["name"]), f"{row['bytes'] / 1e9:.2f} GB", form, row["backend"] or "-", inert(draft)]
-        )
+        size = f"{row['bytes'] / 1e9:.2f} GB"
+        lines.append([inert(row["name"]), size, form, row["backend"] or "-", inert(draft)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:  # never wrapped or cut short, so that a name can be copied
         print("  ".join(map(str.ljust, line, widths)).rstrip())
@@ -57,12 +56,8 @@ def _describe(model: "LocalModel", stored: "list[Neighbour]") -> dict[str, Any] 
         if not described.generates_text:
             return None
         backend = choose_backend(Job(described, BackendOptions(device="cpu"))).name
-        row |= {
-            "format": _format_of(described),
-            "kind": "model",
-            "backend": backend,
-            "draft_reason": TOO_SMALL,
-        }
+        row |= {"format": _format_of(described), "kind": "model", "backend": backend}
+        row["draft_reason"] = TOO_SMALL
         if draft := preview(described, lambda: stored):
             reason = draft.why + ("" if draft.is_local else ", to be downloaded")
             row |= {"draft": draft.name, "draft_reason": reason}

@@ -22,7 +22,7 @@ def score(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Print a text's perplexity. Lower is better: use it to compare weight formats."""
-    from foredraft.jobs.perplexity import logprobs, windows
+    from foredraft.jobs.perplexity import windows
 
     text = Attachment.read(file).text
     engine = model.load(drafts=False)
@@ -34,7 +34,8 @@ def score(
     with progress_bar() as progress:
         task = progress.add_task("Scoring", total=sum(len(run) - 1 for run in runs))
         progress.refresh()
-        for scored in logprobs(engine, runs):
+        for run in runs:
+            scored = [token.logprob for token in engine.score(run)]
             total, count = total + math.fsum(scored), count + len(scored)
             progress.update(task, completed=count, refresh=True)
     perplexity, setup = math.exp(min(-total / count, 700)), engine.setup

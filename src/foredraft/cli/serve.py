@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 import typer
 
-from foredraft.cli.flags import DEFAULT_MODEL, ChatFlags, DecodingFlags, ModelFlags, SpeculationFlags
-from foredraft.cli.terminal import inert, notes
+from foredraft.cli.flags import DEFAULT_MODEL, ChatFlags, DecodingFlags, ModelFlags, SpeculationFlags, flag
+from foredraft.cli.terminal import notes, show_stage
 from foredraft.decoding.options import Sampling
 from foredraft.errors import InputError, require_extra
 from foredraft.server.settings import NamedModel, ServerSettings
@@ -20,21 +20,15 @@ from foredraft.server.settings import NamedModel, ServerSettings
 @dataclass
 class ServedModelFlags(ModelFlags):
     model: Annotated[  # type: ignore[assignment]
-        list[str] | None,
-        typer.Option(help="Hub id, folder, GGUF file or Ollama name. May be repeated. Default: SmolLM2."),
+        list[str] | None, flag("Hub id, folder, GGUF file or Ollama name. May be repeated. Default: SmolLM2.")
     ] = None
     draft: Annotated[  # type: ignore[assignment]
-        list[str] | None,
-        typer.Option(
-            help="A head, a smaller model, mtp, auto or none: one for all, or one for each --model."
-        ),
+        list[str] | None, flag("A head, a smaller model, mtp, auto or none: one for all, or one for each.")
     ] = None
     served_model_name: Annotated[
-        list[str] | None, typer.Option(help="Default: as --model. One for the last --model, or one for each.")
+        list[str] | None, flag("Default: as --model. One for the last --model, or one for each.")
     ] = None
-    on_demand: Annotated[
-        bool, typer.Option("--on-demand", help="Also serve all that `foredraft models` lists.")
-    ] = False
+    on_demand: Annotated[bool, flag("Also serve all that `foredraft models` lists.", "--on-demand")] = False
 
     def named(self) -> list[NamedModel]:
         models = self.model or ([] if self.on_demand else [DEFAULT_MODEL])
@@ -65,44 +59,34 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[
         list[str] | None,
-        typer.Option(
-            help="Clients must send it. Each of several has its own cache. Default: FOREDRAFT_API_KEY."
-        ),
+        flag("Clients must send it. Each key has its own cache. Default: FOREDRAFT_API_KEY."),
     ] = None,
     allow_origin: Annotated[
-        list[str] | None,
-        typer.Option(metavar="URL", help="Let pages from this origin call, or from any with *."),
+        list[str] | None, flag("Let pages from this origin call, or from any with *.", metavar="URL")
     ] = None,
     allow_host: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="A name by which pages may reach a server with no key."),
+        list[str] | None, flag("A name by which pages may reach a server with no key.", metavar="NAME")
     ] = None,
-    strict: Annotated[
-        bool, typer.Option("--strict", help="Refuse unknown fields, instead of ignoring them.")
-    ] = False,
+    strict: Annotated[bool, flag("Refuse unknown fields, instead of ignoring them.", "--strict")] = False,
     keep_alive: Annotated[
         float,
         typer.Option(metavar="SECONDS", help="How long an idle --on-demand model stays; -1 is for ever."),
     ] = ServerSettings.keep_alive,
     memory_gb: Annotated[
-        float | None,
-        typer.Option(min=0.001, max=1e6, help="For all models. Default: 80% of memory, for several."),
+        float | None, flag("For all models. Default: 80% of memory, for several.", min=0.001, max=1e6)
     ] = None,
     fallback: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help="The server that gets the routes and models this one lacks."),
+        str | None, flag("The server that gets the routes and models this one lacks.", metavar="URL")
     ] = None,
-    system: Annotated[str | None, typer.Option(help="The system message of requests that have none.")] = None,
+    system: Annotated[str | None, flag("The system message of requests that have none.")] = None,
     chat_template_kwargs: Annotated[
         str, typer.Option(help='Defaults for the chat template, such as {"enable_thinking": false}.')
     ] = "{}",
     max_queue: Annotated[
         int, typer.Option(min=1, help="Choices running or waiting, past which the answer is 429.")
     ] = ServerSettings.max_queue,
-    replicas: Annotated[int | None, typer.Option(min=1, help="Serve this many copies through Ray.")] = None,
-    ray_address: Annotated[
-        str | None, typer.Option(help="Of a Ray cluster, or auto. Default: start one here.")
-    ] = None,
+    replicas: Annotated[int | None, flag("Serve this many copies through Ray.", min=1)] = None,
+    ray_address: Annotated[str | None, flag("Of a Ray cluster, or auto. Default: start one here.")] = None,
 ) -> None:
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page. Sampling flags set the defaults."""
     require_extra(
@@ -152,7 +136,7 @@ def serve(
         bound.close()
         serve_replicas(settings, (address, port), replicas or 1, ray_address, ready)
     else:
-        listener.serve(Server(settings, lambda stage: notes.print(f"{inert(stage)} ...")), bound, ready)
+        listener.serve(Server(settings, show_stage), bound, ready)
 
 
 def _fallback(url: str) -> str:
@@ -169,10 +153,9 @@ def _fallback(url: str) -> str:
 def _leads_to(url: str, address: str, port: int) -> bool:
     """Whether it plainly does. Any other loop is found by its Via header, when a request comes round."""
     parts = urlsplit(url)
-    everywhere = ipaddress.ip_address(address).is_unspecified
-    names = (
-        {address, "localhost", "127.0.0.1", "0.0.0.0"} if everywhere or address == "127.0.0.1" else {address}
-    )
+    names = {address}
+    if address == "127.0.0.1" or ipaddress.ip_address(address).is_unspecified:
+        names |= {"localhost", "127.0.0.1", "0.0.0.0"}
     return parts.port == port and parts.hostname in names
 
 

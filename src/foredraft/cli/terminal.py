@@ -32,6 +32,11 @@ def inert(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
+def show_stage(stage: str) -> None:
+    """Of loading a model."""
+    notes.print(f"{inert(stage)} ...")
+
+
 def progress_bar(shown: bool = True) -> "Progress":
     """Redrawn only when asked, so that drawing takes no time from the work."""
     from rich.progress import Progress
@@ -53,8 +58,7 @@ def show_stats(stats: Stats, profile: bool) -> None:
             "seconds: " + ", ".join(f"{phase} {seconds:.3f}" for phase, seconds in stats.seconds.items()),
             f"passes: target {stats.target_passes}, draft {stats.draft_passes}",
             "acceptance by depth: " + " ".join(f"{share:.0%}" for share in stats.acceptance_by_depth),
-            "drafting ended by: "
-            + ", ".join(f"{reason} {count}" for reason, count in stats.stops.most_common()),
+            "drafting ended by: " + ", ".join(f"{why} {count}" for why, count in stats.stops.most_common()),
         ]
         if stats.scored_nodes:
             lines.append(

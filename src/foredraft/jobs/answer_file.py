@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -38,15 +38,14 @@ class AnswerFile:
     ) -> None:
         """`old_keys` are the same prompts' keys in 0.1.0, whose answers have no "settings"."""
         self._path, self._renamed = path, dict(zip(old_keys, keys, strict=False))
-        self.done = Counter[str]()
-        self.replies = defaultdict[str, list[tuple[str, str]]](list)  # by key: text and finish reason
+        self.replies: dict[int, tuple[str, str]] = {}  # by the key's index: text and finish reason
         with self._writing():
             real = path.resolve()
             real.open("ab").close()  # a missing folder is an error, where the lock would make it
             busy = f"another run is writing {path}; wait for it to end"
             stack.enter_context(exclusive(real.with_name(f".{real.name}.lock"), busy))
             data = path.read_bytes()
-            if (kept := b"".join(self._kept_lines(data, Counter(keys)))) != data:
+            if (kept := b"".join(self._kept_lines(data, keys))) != data:
                 save(path, kept)
             self._file = stack.enter_context(path.open("ab", buffering=0))
 
@@ -56,8 +55,11 @@ class AnswerFile:
                 line = line[self._file.write(line) :]
             os.fsync(self._file.fileno())
 
-    def _kept_lines(self, data: bytes, wanted: Counter[str]) -> Iterator[bytes]:
+    def _kept_lines(self, data: bytes, keys: Sequence[str]) -> Iterator[bytes]:
         """Drops an unfinished last line, and the errors, which are tried again."""
+        unanswered = defaultdict[str, deque[int]](deque)  # prompts that are alike have one key
+        for index, wanted in enumerate(keys):
+            unanswered[wanted].append(index)
         whole, _, last = data.rpartition(b"\n")
         if last and _OPENING.startswith(last[: len(_OPENING)]) and _parsed(last) is None:
             data = whole
@@ -72,13 +74,13 @@ class AnswerFile:
             if "error" in answer:
                 continue
             key = key if "settings" in answer else self._renamed.get(key, key)
-            if self.done[key] == wanted[key]:
+            if not unanswered[key]:
                 raise InputError(
                     f"{place} answers another prompt, or used another model or other options; "
                     "repeat the command that wrote it, or name another --output"
                 )
-            self.done[key] += 1
-            self.replies[key].append((str(answer.get("text", "")), str(answer.get("finish_reason", ""))))
+            reply = str(answer.get("text", "")), str(answer.get("finish_reason", ""))
+            self.replies[unanswered[key].popleft()] = reply
             yield f"{line}\n".encode()
 
     @contextmanager

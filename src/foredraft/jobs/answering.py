@@ -94,9 +94,9 @@ def _request(engine: Engine, record: PromptRecord, defaults: Defaults) -> Reques
 def _typed(value: Any, name: str) -> Any:
     """An option's value, which a spreadsheet or a form may have stored as text."""
     if isinstance(value, str):
-        text = (
-            unicodedata.normalize("NFKC", value).strip() if value.strip()[:1] not in "[{" else value.strip()
-        )
+        text = value.strip()
+        if not text.startswith(("[", "{")):
+            text = unicodedata.normalize("NFKC", text).strip()
         if name in _COUNTS and re.fullmatch(r"\d{1,3}[.,]\d{3}", text):
             raise InputError(f"{name} is {text}, which could mean two numbers; write it with no separator")
         if re.fullmatch(r"[+-]?\d+( \d{3})*(,\d+)?", text):

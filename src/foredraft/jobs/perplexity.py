@@ -1,6 +1,4 @@
-"""Scores a text of any length, a window at a time."""
-
-from collections.abc import Iterator
+"""Cuts a text of any length into windows that can be scored."""
 
 from foredraft.engine import Engine
 from foredraft.errors import InputError
@@ -14,8 +12,3 @@ def windows(engine: Engine, text: str, size: int) -> list[list[int]]:
     # A model that was trained with a start token does badly without one.
     start = start if start == ids[:1] else []
     return [[*(start or ids[at - 1 : at]), *ids[at : at + size - 1]] for at in range(1, len(ids), size - 1)]
-
-
-def logprobs(engine: Engine, runs: list[list[int]]) -> Iterator[list[float]]:
-    for run in runs:
-        yield [scored.logprob for scored in engine.score(run)]

@@ -31,9 +31,8 @@ class PromptTemplate:
         cells: dict[str, str] = {}
         wanted = set(map(column_key, self.columns))
         for name, value in row.items():
-            if (key := column_key(name)) in wanted and cells.setdefault(key, _trimmed(value)) != _trimmed(
-                value
-            ):
+            key, text = column_key(name), _trimmed(value)
+            if key in wanted and cells.setdefault(key, text) != text:
                 raise InputError(f'"{name}" is given twice with different values; keep one')
         if missing := [name for name in self.columns if column_key(name) not in cells]:
             raise InputError(f'"{missing[0]}" is missing')

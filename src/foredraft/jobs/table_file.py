@@ -140,9 +140,8 @@ def _checked_rows(text: str, source: str, header: _Header) -> list[tuple[int, li
     unquoted = list(_rows(below, header.separator, quoting=csv.QUOTE_NONE))[1:] if has_tabs else []
     fits_unquoted = has_tabs and all(min(width, 2) <= len(cells) <= width for _, cells in unquoted)
     try:
-        rows = list(_rows(below, header.separator, strict=True, skipinitialspace=_is_spaced(text, header)))[
-            1:
-        ]
+        spaced = _is_spaced(text, header)
+        rows = list(_rows(below, header.separator, strict=True, skipinitialspace=spaced))[1:]
     except InputError as error:
         if has_tabs and all(len(cells) == width for _, cells in unquoted):
             return unquoted

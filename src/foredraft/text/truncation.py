@@ -5,6 +5,13 @@ from collections.abc import Callable, Sequence
 
 from foredraft.text.chat_template import Message
 
+REPLY_ROOM = 512  # tokens
+
+
+def reply_room(context: int, max_tokens: int | None = None) -> int:
+    """The tokens that a full chat keeps free for its next reply."""
+    return min(max_tokens or REPLY_ROOM, context // 4)
+
 
 def drop_old_turns(
     messages: Sequence[Message], count_tokens: Callable[[list[Message]], int], limit: int

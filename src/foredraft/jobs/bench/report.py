@@ -32,14 +32,8 @@ def table(result: Mapping[str, Any]) -> Table:
         "same\ntext",
     )
     columns = (Column(heading, justify="right", no_wrap=True) for heading in headings)
-    shown = Table(
-        "task",
-        *columns,
-        box=box.SIMPLE_HEAD,
-        pad_edge=False,
-        padding=0,
-        caption=Text(describe(result["setup"])),
-    )
+    caption = Text(describe(result["setup"]))
+    shown = Table("task", *columns, box=box.SIMPLE_HEAD, pad_edge=False, padding=0, caption=caption)
     for task, row in [*result["tasks"].items(), ("overall", result["overall"])]:
         plain, speculative = row["plain"], row["speculative"]
         shown.add_row(

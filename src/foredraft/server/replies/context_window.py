@@ -4,19 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from foredraft.server.settings import MAX_CHARACTERS_A_TOKEN, MAX_MESSAGES
-from foredraft.text.truncation import drop_old_turns
-
-_REPLY_ROOM = 512  # tokens, or a quarter of a short context
+from foredraft.text.truncation import REPLY_ROOM, drop_old_turns, reply_room
 
 
 def prompt_limit(num_ctx: int, context_length: int) -> int:
     """A reply may run past `num_ctx`, but not past the model's context, so some of that is kept for it."""
-    return min(num_ctx, context_length - min(_REPLY_ROOM, context_length // 4))
+    return min(num_ctx, context_length - reply_room(context_length))
 
 
 def latest_turns(messages: Sequence[Any], count_tokens: Callable[[list[Any]], int], limit: int) -> list[Any]:
     """Megabytes of old turns are dropped by their characters first, which spares tokenizing them."""
-    most = MAX_CHARACTERS_A_TOKEN // 2 * max(limit, _REPLY_ROOM)
+    most = MAX_CHARACTERS_A_TOKEN // 2 * max(limit, REPLY_ROOM)
     least = most // MAX_MESSAGES + 1  # for each message and call, so that not too many stay either
 
     def characters(turns: list[Any]) -> int:

@@ -60,11 +60,10 @@ class RequestBuilder:
 
     def chat_prompt(self, query: Query) -> ChatPrompt:
         """With the server's and the Modelfile's defaults. On Ollama's routes, old turns may be dropped."""
-        messages, system = query.messages or [], self._settings.system
-        if messages:
-            if system is not None and messages[0]["role"] != "system":
-                messages = [{"role": "system", "content": system}, *messages]
-            messages = with_persona(self._engine.checkpoint, messages, examples=not query.earlier_tokens)
+        checkpoint, system = self._engine.checkpoint, self._settings.system
+        if not query.messages:
+            raise ApiError(400, "the conversation is empty; send at least one message", "messages")
+        messages = with_persona(checkpoint, query.messages, system, examples=not query.earlier_tokens)
         arguments = {**self._settings.template_arguments, **query.template_arguments}
 
         def count_tokens(turns: list[Json]) -> int:
@@ -94,8 +93,6 @@ class RequestBuilder:
             # In the words of an overflow, on which an agent shortens its history.
             message = f"prompt is too long: it may have {MAX_MESSAGES:,} messages, and as many tool calls"
             raise ApiError(400, message, "messages", "context_length_exceeded")
-        if not messages:
-            raise ApiError(400, "the conversation is empty; send at least one message", "messages")
         self.check_length(sum(map(text_length, messages)), "messages")
         if query.tools and query.tool_choice != "none":
             listed = [own.definition() for own in query.tools if not own.deferred]
