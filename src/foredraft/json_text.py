@@ -2,22 +2,23 @@
 
 import json
 import math
-import re
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.errors import InputError
 
-_ALL_BUT_BRACKETS = re.compile(r'(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[^"\[\]{}]++)++', re.DOTALL)
 
-
-def check_nesting(text: str, name: str, most: int) -> None:
-    """Counts brackets outside strings, without parsing, so that it is quick for any text."""
-    brackets = np.frombuffer(_ALL_BUT_BRACKETS.sub("", text).encode(), np.uint8)
-    steps = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1))
-    if steps.cumsum(dtype=np.int32).max(initial=0) > most:
+def check_nesting(text: str, name: str, most: int) -> NDArray[np.uint8]:
+    """Returns the bytes outside strings. NumPy finds them quickly in any text, and without the GIL."""
+    unescaped = text.encode(errors="surrogatepass").replace(b"\\\\", b"").replace(b'\\"', b"")
+    codes = np.frombuffer(unescaped, np.uint8)
+    codes = codes[~np.logical_xor.accumulate(codes == ord('"'))]
+    opens, closes = ((codes == ord(square)) | (codes == ord(curly)) for square, curly in ("[{", "]}"))
+    if (opens.view(np.int8) - closes.view(np.int8)).cumsum(dtype=np.int32).max(initial=0) > most:
         raise InputError(f"{name} is nested more than {most} deep")
+    return codes
 
 
 def parse_object(text: str, name: str, most_nesting: int = 64) -> dict[str, Any]:

@@ -109,8 +109,9 @@ def test_a_mistake_is_a_400_that_names_it(server, change, cause):
 @pytest.mark.parametrize(
     "body", [b"", b"{", b"[]", b"null", b"\xff{}", b"[" * 10**6, b'{"n": ' + b"9" * 9000 + b"}"], ids=len
 )
-def test_a_body_that_is_not_a_request(server, body):
-    status, text = server.send(CHAT, body)
+@pytest.mark.parametrize("path", [CHAT, "/page/markdown"])
+def test_a_body_that_is_not_a_request(server, path, body):
+    status, text = server.send(path, body)
     assert status == 400 and json.loads(text)["error"]["message"]
 
 

@@ -58,8 +58,7 @@ def serve(
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[
-        list[str] | None,
-        flag("Clients must send it. Each key has its own cache. Default: FOREDRAFT_API_KEY."),
+        list[str] | None, flag("Clients must send it. Each has its own cache. Default: FOREDRAFT_API_KEY.")
     ] = None,
     allow_origin: Annotated[
         list[str] | None, flag("Let pages from this origin call, or from any with *.", metavar="URL")

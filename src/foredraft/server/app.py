@@ -10,8 +10,10 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 
 from foredraft import __version__
+from foredraft.errors import InputError
 from foredraft.server.apis import BODIES, error_response, models, ollama_models, responses, tokens
 from foredraft.server.apis.fields import Body
 from foredraft.server.dispatch import ModelCall, PassedOn
@@ -65,17 +67,15 @@ def create_app(server: Server) -> FastAPI:
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException) and error.status_code == 404:
-            routes = ", ".join(
-                f"{min(r.methods)} {r.path}" for r in app.routes if getattr(r, "include_in_schema", False)
-            )  # type: ignore[attr-defined]
-            error = NotServedError(
-                404, f"there is no such route; this server has {routes}", None, "unknown_route"
-            )
+            listed = (route for route in app.routes if isinstance(route, Route) and route.include_in_schema)
+            routes = ", ".join(f"{min(route.methods or ())} {route.path}" for route in listed)
+            message = f"there is no such route; this server has {routes}"
+            error = NotServedError(404, message, None, "unknown_route")
         if isinstance(error, NotServedError) and server.fallback:
             return PassedOn(server)
-        return error_response(request.scope["path"], ApiError.of(error))
+        return error_response(request.scope["path"], server.failure(error))
 
-    for kind in (ApiError, HTTPException):
+    for kind in (ApiError, HTTPException, InputError):
         app.add_exception_handler(kind, refuse)
     app.openapi = cache(lambda: _openapi(app))  # type: ignore[method-assign]
     return app

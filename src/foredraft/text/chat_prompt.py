@@ -26,14 +26,13 @@ from foredraft.text.chat_repairs import (
     splice,
     with_function,
 )
-from foredraft.text.chat_template import Message, check_messages
+from foredraft.text.chat_template import Message, Render, check_messages
 from foredraft.text.control_tokens import ESCAPE, ControlTokens
 from foredraft.text.format_probe import Formats, probe_formats
 from foredraft.text.images import image_parts
 from foredraft.text.reply_formats import HERMES, ReplyFormat
 from foredraft.text.reply_parser import Opening
 
-Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
 Tool = Mapping[str, Any]
 
 _NONCE = f"{secrets.randbelow(10**12):012}"  # digits, which no template escapes or changes the case of
@@ -46,8 +45,6 @@ _QUESTION = [{"role": "user", "content": "?"}]
 @dataclass(frozen=True)
 class ChatPrompt:
     escaped: str  # for `Tokenizer.encode_chat`
-    messages: Sequence[Message]  # as they were given
-    arguments: Mapping[str, Any]
     images: Sequence[Mapping[str, Any]]  # the messages' image parts
     form: ReplyFormat
     opening: Opening
@@ -75,7 +72,7 @@ class ChatPrompter:
     def prompt(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> ChatPrompt:
         """`arguments` go to the template. `tools` and `continue_final_message` are as in transformers."""
         check_messages(messages)
-        given, arguments = arguments, dict(arguments)
+        arguments = dict(arguments)
         turns = self._escaped(messages, bool(arguments.get("continue_final_message")))
         for key in arguments.keys() & {"tools", "documents"}:
             arguments[key] = self._control_tokens.escape(arguments[key])
@@ -101,22 +98,26 @@ class ChatPrompter:
                 raise InputError("the model's chat template leaves out the message that is to be continued")
             text, _, after = text.rpartition(_CONTINUE)
             if turns[-1]["content"]:
-                text = (
-                    text if after.startswith(" ") else text.rstrip()
-                )  # as the template would have trimmed it
+                # The template may have trimmed the space that followed the mark.
+                text = text if after.startswith(" ") else text.rstrip()
                 opened = text.rfind(reasoning.open) > text.rfind(reasoning.close)
                 opening = "reasoning" if opened and reasoning.open in str(turns[-1]["content"]) else "content"
         may_reason = self.formats.reasons and opening == "start"
         may_reason &= not text.rstrip().endswith((reasoning.close, reasoning.content_open or reasoning.close))
         form = ReplyFormat(reasoning, calls)
-        return ChatPrompt(text, messages, given, image_parts(messages), form, opening, may_reason)
+        return ChatPrompt(text, image_parts(messages), form, opening, may_reason)
 
     def refuses_effort(self, arguments: Mapping[str, Any]) -> bool:
         """Whether the template knows only other levels of `reasoning_effort` than the one given."""
-        if "reasoning_effort" not in arguments:
+        key = "reasoning_effort"
+        return key in arguments and not self._accepts({key: arguments[key]})
+
+    def _accepts(self, arguments: Mapping[str, Any]) -> bool:
+        try:
+            self._render(_QUESTION, arguments)
+        except InputError:
             return False
-        level = {"reasoning_effort": arguments["reasoning_effort"]}
-        return bool(_Marks().lost_by(lambda: self._render(_QUESTION, level)))
+        return True
 
     def _escaped(self, messages: Sequence[Message], continued: bool) -> list[Turn]:
         """Only the caller's own markup stays: opening instructions, and a reply that is to be continued."""
@@ -180,7 +181,7 @@ class ChatPrompter:
             marks = _Marks()
             marked = {**arguments, "tools": [marks.tool(tool) for tool in tools]}
             # A mark gives a description to a parameter that had none, which could hide a failure.
-            renders = not _Marks().lost_by(lambda: self._render(_QUESTION, {**arguments, "tools": tools}))
+            renders = self._accepts({**arguments, "tools": tools})
             return renders and not marks.lost_by(lambda: self._render(_QUESTION, marked))
 
         if shown(tools):
@@ -208,11 +209,8 @@ class _Marks:
         elif content or turn["role"] == "tool":
             content = (content or "") + self._new(place)
         marked = turn | {"content": content} if content else turn
-        if not turn.get("tool_calls"):
-            return marked
-        return marked | {
-            "tool_calls": [self._call(call, f"a call in {place}") for call in turn["tool_calls"]]
-        }
+        calls = [self._call(call, f"a call in {place}") for call in turn.get("tool_calls") or ()]
+        return marked | {"tool_calls": calls} if calls else marked
 
     def tool(self, tool: Tool) -> Tool:
         function, place = function_of(tool), "a tool"
@@ -269,11 +267,9 @@ def _are_functions(entries: Any) -> bool:
 def _with_reasoning_keys(message: Message) -> Turn:
     """Templates read earlier reasoning under one name or the other."""
     reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key) is not None), None)
-    return (
-        dict(message)
-        if reasoning is None
-        else {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    )
+    if reasoning is None:
+        return dict(message)
+    return {"thinking": reasoning, **message, "reasoning_content": reasoning}
 
 
 def _with_text(turn: Turn, text: str) -> Turn:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -17,8 +17,7 @@ from foredraft.errors import InputError
 from foredraft.files import read_settings, read_text
 
 Message = Mapping[str, Any]
-
-IMAGE_PARTS = ("image", "image_url")
+Render = Callable[[Sequence[Message], Mapping[str, Any]], str]  # with the template's arguments
 
 _TEXTS = [{"type": "text", "text": "alpha"}, {"type": "text", "text": "beta"}]
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {}}}
@@ -68,13 +67,13 @@ class ChatTemplate:
         if isinstance(content, str):
             wrapped = takes.texts and not takes.string
             return {**message, "content": [{"type": "text", "text": content}]} if wrapped else message
-        if (has_images := any(map(_is_image_part, content))) and not takes.images:
+        if (has_images := any(map(is_image_part, content))) and not takes.images:
             whose = f" from the {message['role']}" if self._content_of("user").images else ""
             raise InputError(
                 f"message {number} has an image, and the model's chat template takes none{whose}"
             )
         if has_images or takes.texts:
-            return {**message, "content": [{"type": "image"} if _is_image_part(p) else p for p in content]}
+            return {**message, "content": [{"type": "image"} if is_image_part(p) else p for p in content]}
         return {**message, "content": "\n".join(part["text"] for part in content)}
 
     def _content_of(self, role: str, first: bool = False) -> _Content:
@@ -146,12 +145,12 @@ def check_messages(messages: Sequence[Message]) -> None:
         content = message.get("content")
         if isinstance(content, str) or (content is None and message.get("tool_calls")):
             continue
-        if not isinstance(content, list) or not all(_is_text_part(p) or _is_image_part(p) for p in content):
+        if not isinstance(content, list) or not all(_is_text_part(p) or is_image_part(p) for p in content):
             raise InputError(f'message {number} needs text as its "content"')
 
 
-def _is_image_part(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS
+def is_image_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
 
 
 def _is_text_part(part: object) -> bool:

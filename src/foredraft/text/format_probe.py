@@ -1,12 +1,11 @@
 """Finds a model's reply formats by a round trip: what its template writes, which format reads back?"""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from foredraft.errors import InputError
 from foredraft.text.chat_reasoning import wrap_questions
-from foredraft.text.chat_template import Message
+from foredraft.text.chat_template import Message, Render
 from foredraft.text.reply_formats import (
     CALL_FORMATS,
     HERMES,
@@ -38,7 +37,7 @@ class Formats(NamedTuple):
     skips_wrapped_questions: bool  # see `chat_reasoning`
 
 
-def probe_formats(render: Callable[[Sequence[Message], Mapping[str, Any]], str]) -> Formats:
+def probe_formats(render: Render) -> Formats:
     def rendered(*messages: Message, **arguments: Any) -> str:
         try:
             return render(messages, arguments)
@@ -51,9 +50,8 @@ def probe_formats(render: Callable[[Sequence[Message], Mapping[str, Any]], str])
     thought = _TURN | {"reasoning_content": "Hm.", "thinking": "Hm."}
     samples = [rendered(_QUESTION, thought, tools=_TOOLS, add_generation_prompt=False)]
     samples += [rendered(_QUESTION, enable_thinking=on) for on in (True, False)]
-    reasoning = next(
-        (own for own in REASONING_FORMATS for text in samples if own.open in reply_in(text)), None
-    )
+    shown = (form for form in REASONING_FORMATS for text in samples if form.open in reply_in(text))
+    reasoning = next(shown, None)
 
     calls, asked = None, rendered(_QUESTION, tools=_TOOLS)
     if "probe" in asked:

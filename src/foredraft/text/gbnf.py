@@ -36,9 +36,8 @@ def to_lark(text: str, name: str) -> str:
         for rule in rules.values():
             rule.name = renamed.get(rule.name, rule.name)
             mend(rule)
-        rules = {rule.name: rule for rule in rules.values()} | gbnf.GrammarParser().parse(
-            "root ::= gbnf-root\n"
-        )
+        rules = {rule.name: rule for rule in rules.values()}
+        rules |= gbnf.GrammarParser().parse("root ::= gbnf-root\n")
         gbnf.resolve(rules)
         return "\n".join(map(str, rules.values()))
     except Exception as error:  # the parser raises nothing more specific

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from foredraft.errors import InputError
-from foredraft.text.chat_template import IMAGE_PARTS, Message
+from foredraft.text.chat_template import Message, is_image_part
 
 MAX_PIXELS = 50_000_000  # in all of a prompt's images
 _NEARLY_WHITE = 240
@@ -20,8 +20,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 def image_parts(messages: Sequence[Message]) -> list[Mapping[str, Any]]:
     contents = (message.get("content") for message in messages)
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    return [part for part in parts if isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS]
+    return [part for parts in contents if isinstance(parts, list) for part in parts if is_image_part(part)]
 
 
 def open_images(parts: Sequence[Mapping[str, Any]]) -> list[Any]:

@@ -27,7 +27,7 @@ class TokenizerParts(NamedTuple):
 class Tokenizer:
     def __init__(self, source: Path | TokenizerParts) -> None:
         parts = source if isinstance(source, TokenizerParts) else _read_folder(source)
-        self._tokenizer, self._special_tokens, template, tool_use, self._adds_bos_to_chats = parts
+        self._tokenizer, self.special_tokens, template, tool_use, self._adds_bos_to_chats = parts
         self.use_template(template, for_chat=bool(template), tool_use=tool_use)
 
     def use_template(self, source: str | None, for_chat: bool, tool_use: str | None = None) -> None:
@@ -35,19 +35,15 @@ class Tokenizer:
         self.is_for_chat = for_chat  # whether a prompt of plain text is taken as a user's message
         self.template_source = source or ""
         self._markup = self.template_source + (tool_use or "")
-        self._template = ChatTemplate(source, self._special_tokens, tool_use) if source else None
+        self._template = ChatTemplate(source, self.special_tokens, tool_use) if source else None
 
     @property
     def has_chat_template(self) -> bool:
         return self._template is not None
 
     @property
-    def special_tokens(self) -> Mapping[str, str]:
-        return self._special_tokens
-
-    @property
     def end_token(self) -> int | None:
-        name = self._special_tokens.get("eos_token")
+        name = self.special_tokens.get("eos_token")
         return self.id_of(name) if name else None
 
     def id_of(self, token: str) -> int | None:
@@ -55,11 +51,12 @@ class Tokenizer:
         return found
 
     def has_added_token(self, token: str) -> bool:
-        return token in self._added_names
+        return self.id_of(token) in self._added
 
     @cached_property
-    def _added_names(self) -> set[str]:
-        return {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
+    def _added(self) -> dict[int, Any]:
+        """Each `tokenizers.AddedToken`, by its id."""
+        return dict(self._tokenizer.get_added_tokens_decoder())
 
     def as_json_with(self, special_token: str) -> tuple[str, int]:
         """A `tokenizer.json` that has one more token, and that token's id."""
@@ -73,7 +70,7 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         """Adds the BOS token that `tokenizer.json` asks for, unless the text has it already."""
-        start = self._special_tokens.get("bos_token")
+        start = self.special_tokens.get("bos_token")
         return self._encode(text, add_special_tokens=not (start and text.startswith(start)))
 
     def encode_chat(self, text: str) -> list[int]:
@@ -82,7 +79,7 @@ class Tokenizer:
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
-        added = self._tokenizer.get_added_tokens_decoder().values()
+        added = self._added.values()
         return ControlTokens(token.content for token in added if is_control(token, self._markup))
 
     @cached_property
@@ -109,11 +106,11 @@ class Tokenizer:
 
     @cached_property
     def _special_texts(self) -> dict[int, str]:
-        return {at: t.content for at, t in self._tokenizer.get_added_tokens_decoder().items() if t.special}
+        return {at: token.content for at, token in self._added.items() if token.special}
 
     def token_names(self) -> tuple[dict[str, int], set[int]]:
         """Each token's id by its name in the vocabulary, and the ids of the added tokens."""
-        return self._tokenizer.get_vocab(), set(self._tokenizer.get_added_tokens_decoder())
+        return self._tokenizer.get_vocab(), set(self._added)
 
     def first_difference(self, other: "Tokenizer") -> str | None:
         """Describes an id that stands for different text in the two, if there is one.
@@ -124,11 +121,9 @@ class Tokenizer:
         if self._tokenizer is other._tokenizer:
             return None
         ours, theirs = self._tokenizer.get_vocab(), other._tokenizer.get_vocab()
-        our_added = self._tokenizer.get_added_tokens_decoder()
-        their_added = other._tokenizer.get_added_tokens_decoder()
         for token_id in sorted({token_id for _, token_id in ours.items() ^ theirs.items()}):
             mine, yours = self._tokenizer.id_to_token(token_id), other._tokenizer.id_to_token(token_id)
-            if (mine and token_id not in our_added) or (yours and token_id not in their_added):
+            if (mine and token_id not in self._added) or (yours and token_id not in other._added):
                 return f"id {token_id} is {mine!r} in one and {yours!r} in the other"
         return None
 

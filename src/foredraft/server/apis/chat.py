@@ -96,8 +96,8 @@ class ChatMessage(Part):
         calls = [call.for_template() for call in self.tool_calls]
         if self.function_call:
             calls.append(history.call("", self.function_call.name, self.function_call.arguments))
-        reasoning, others = self.reasoning_content or self.reasoning, {"tool_call_id": self.tool_call_id}
-        return history.message(self.role, content or self.refusal, calls, reasoning, name=self.name, **others)
+        text, reasoning = content or self.refusal, self.reasoning_content or self.reasoning
+        return history.message(self.role, text, calls, reasoning, self.name, self.tool_call_id)
 
 
 def _part(part: AnyPart) -> Json:

@@ -42,7 +42,8 @@ def message(
     content: str | Sequence[Json] | None,
     calls: Sequence[Json] = (),
     reasoning: str = "",
-    **others: Any,
+    name: str | None = None,
+    call_id: str | None = None,
 ) -> Json:
     """A lone text part becomes a string, so that a conversation is the same prompt through every API."""
     role = {"developer": "system", "function": "tool"}.get(role, role)
@@ -51,7 +52,12 @@ def message(
         rest = parts[0]["text"][billing.end() :]
         parts[:1] = [text_part(rest)] if rest else []
     content = parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
-    fields = {"tool_calls": list(calls), "reasoning_content": reasoning, **others}
+    fields = {
+        "tool_calls": list(calls),
+        "reasoning_content": reasoning,
+        "name": name,
+        "tool_call_id": call_id,
+    }
     return {"role": role, "content": content or "", **{key: value for key, value in fields.items() if value}}
 
 

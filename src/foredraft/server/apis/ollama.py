@@ -62,8 +62,8 @@ class OllamaMessage(Part):
     def for_template(self) -> Json:
         parts = [history.image_part(f"data:;base64,{data}") for data in self.images]
         parts += [history.text_part(self.content)] if self.content else []
-        calls, others = [call.for_template() for call in self.tool_calls], {"tool_call_id": self.tool_call_id}
-        return history.message(self.role, parts, calls, self.thinking, name=self.tool_name, **others)
+        calls = [call.for_template() for call in self.tool_calls]
+        return history.message(self.role, parts, calls, self.thinking, self.tool_name, self.tool_call_id)
 
 
 class OllamaBody(QueryBody, OllamaModelBody):

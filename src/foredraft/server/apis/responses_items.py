@@ -154,11 +154,11 @@ def _reply(turn: Sequence[Any]) -> list[Json]:
 
 def _message(item: Any) -> Json:
     if isinstance(item, ResultItem):
-        return history.message("tool", _parts(item.output), tool_call_id=item.call_id)
+        return history.message("tool", _parts(item.output), call_id=item.call_id)
     if isinstance(item, ToolsItem):
         found = [history.tools_part([own.function for own in offered(item.tools)])]
         role = "tool" if item.type == "tool_search_output" else "system"
-        return history.message(role, found, tool_call_id=item.call_id)
+        return history.message(role, found, call_id=item.call_id)
     if isinstance(item, Unreadable):
         return history.message("system", [history.unreadable_part(item.given_type)])
     return history.message(item.role if isinstance(item, MessageItem) else "user", _parts(item.content))

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
 from foredraft.files import decode_text
+from foredraft.json_text import check_nesting
 from foredraft.server import settings
 from foredraft.server.http.failures import ApiError
 from foredraft.server.http.request_memory import MemoryClaim
@@ -64,20 +65,13 @@ def validated(fields: dict[str, Any], model: type[Model]) -> Model:
 
 
 def _check_counts(text: str) -> None:
-    """Counts the punctuation outside strings. NumPy does that without the GIL."""
-    codes = np.frombuffer(text.encode().replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    codes = codes[~np.logical_xor.accumulate(codes == ord('"'))]
-    opens, closes = ((codes == ord(square)) | (codes == ord(curly)) for square, curly in ("[{", "]}"))
-    if (opens.view(np.int8) - closes.view(np.int8)).cumsum(dtype=np.int32).max(
-        initial=0
-    ) > settings.MAX_BODY_NESTING:
-        raise ApiError(400, f"the body is nested more than {settings.MAX_BODY_NESTING} deep")
+    unquoted = check_nesting(text, "the body", settings.MAX_BODY_NESTING)
     for marks, most, what in (
-        (opens, settings.MAX_BODY_CONTAINERS, "objects and arrays"),
-        (codes == ord(":"), settings.MAX_BODY_KEYS, "keys"),
-        (codes == ord(","), settings.MAX_BODY_VALUES, "values"),
+        ("[{", settings.MAX_BODY_CONTAINERS, "objects and arrays"),
+        (":", settings.MAX_BODY_KEYS, "keys"),
+        (",", settings.MAX_BODY_VALUES, "values"),
     ):
-        if np.count_nonzero(marks) > most:
+        if sum(np.count_nonzero(unquoted == ord(mark)) for mark in marks) > most:
             raise ApiError(400, f"a body may have {most:,} {what}")
 
 

@@ -15,9 +15,8 @@ _BLOCK_BYTES = 256 << 10
 
 class JsonResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return "".join(
-            json_pieces(content)
-        ).encode()  # in ASCII, so that half of a surrogate pair can be quoted
+        # The pieces are ASCII, so even half of a surrogate pair can be quoted.
+        return "".join(json_pieces(content)).encode()
 
 
 def json_pieces(value: Any) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from starlette.exceptions import HTTPException
 
-from foredraft.errors import EngineError, InputError
+from foredraft.errors import EngineError
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _MAX_MESSAGE = 1000  # it may quote the request
@@ -30,8 +30,6 @@ class ApiError(Exception):
         if isinstance(error, EngineError):  # its own message has the server's paths
             message = "the engine has failed, and the server must be restarted; its log has the cause"
             return ApiError(503, message, code="engine_failed")
-        if isinstance(error, InputError):
-            return ApiError(400, str(error))
         if isinstance(error, HTTPException):
             return ApiError(error.status_code, error.detail, headers=error.headers)
         logging.getLogger("foredraft").error("a request failed", exc_info=error)

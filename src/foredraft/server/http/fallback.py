@@ -20,14 +20,8 @@ Result = TypeVar("Result")
 
 # Only these go on, so no key, cookie or origin does. The fallback's own rules for origins stay behind too.
 _CONTENT_HEADERS = (b"content-type", b"content-length", b"content-encoding")
-_REQUEST_HEADERS = (
-    *_CONTENT_HEADERS,
-    b"accept",
-    b"user-agent",
-    b"anthropic-version",
-    b"anthropic-beta",
-    b"via",
-)
+_ANTHROPIC_HEADERS = (b"anthropic-version", b"anthropic-beta")
+_REQUEST_HEADERS = (*_CONTENT_HEADERS, *_ANTHROPIC_HEADERS, b"accept", b"user-agent", b"via")
 _RESPONSE_HEADERS = (*_CONTENT_HEADERS, b"cache-control", b"retry-after", b"x-accel-buffering")
 
 
@@ -55,9 +49,8 @@ class Fallback:
         self._running += 1
         try:
             request = self._request(scope["method"], target, headers, body)
-            await self._relay(
-                await self._patiently(self._client.send(request, stream=True)), send, request_log
-            )
+            response = await self._patiently(self._client.send(request, stream=True))
+            await self._relay(response, send, request_log)
         finally:
             self._running -= 1
 
@@ -99,14 +92,14 @@ class Fallback:
 
     async def _patiently(self, work: Awaitable[Result]) -> Result:
         """A fallback may be silent for minutes as it loads or decodes. If it answers nobody, it is stuck."""
-        task, stall = asyncio.ensure_future(work), settings.MAX_STALL_SECONDS
+        task, pause = asyncio.ensure_future(work), settings.MAX_STALL_SECONDS / 3
         try:
             async with asyncio.timeout(settings.MAX_FALLBACK_SECONDS):
-                while not (await asyncio.wait([task], timeout=stall / 3))[0]:
+                while not (await asyncio.wait([task], timeout=pause))[0]:
                     probe = asyncio.ensure_future(self._probe())
                     try:
                         ended, _ = await asyncio.wait(
-                            [task, probe], timeout=stall / 3, return_when=FIRST_COMPLETED
+                            [task, probe], timeout=pause, return_when=FIRST_COMPLETED
                         )
                     finally:
                         probe.cancel()

@@ -6,7 +6,7 @@ import ipaddress
 from collections.abc import Collection
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foredraft.server.apis import error_response
@@ -34,10 +34,7 @@ class Guard:
             if message["type"] == "http.response.start":
                 request_log.status = message["status"]
                 if request_log.ignored:
-                    message["headers"] = [
-                        *message["headers"],
-                        (IGNORED_HEADER.encode(), request_log.ignored.encode()),
-                    ]
+                    MutableHeaders(scope=message).append(IGNORED_HEADER, request_log.ignored)
             await send(message)
 
         try:

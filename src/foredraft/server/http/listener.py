@@ -39,11 +39,10 @@ def url_of(bound: socket.socket) -> str:
 
 def http_server(server: Server) -> uvicorn.Server:
     app, finishing = create_app(server), MAX_FINISHING_SECONDS
-    return uvicorn.Server(
-        uvicorn.Config(
-            app, log_level="warning", ws="none", http=TimedConnection, timeout_graceful_shutdown=finishing
-        )
+    config = uvicorn.Config(
+        app, log_level="warning", ws="none", http=TimedConnection, timeout_graceful_shutdown=finishing
     )
+    return uvicorn.Server(config)
 
 
 def prepare_process() -> None:

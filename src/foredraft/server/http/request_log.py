@@ -32,13 +32,9 @@ class RequestLog:
     def write_line(self, scope: Scope) -> None:
         route = getattr(scope.get("route"), "path", None) or ascii(scope["path"][:100])
         notes = self.notes | ({"ignored": self.ignored} if self.ignored else {})
-        fields = [
-            scope["method"][:10],
-            route,
-            self.status or "-",
-            f"{time.perf_counter() - self.started:.3f}s",
-        ]
-        log.info("%s", " ".join(map(str, [*fields, *(f"{name}={value}" for name, value in notes.items())])))
+        seconds = time.perf_counter() - self.started
+        noted = "".join(f" {name}={value}" for name, value in notes.items())
+        log.info("%s %s %s %.3fs%s", scope["method"][:10], route, self.status or "-", seconds, noted)
 
 
 class _StderrHandler(logging.Handler):

@@ -36,24 +36,20 @@ class Budget:
 
     def reserve(self, footprint: Footprint, described: Description | None) -> tuple[int, Reservation]:
         """The tokens of a model's KV cache, and the memory that it then takes."""
-        budget, asked = (
-            self._of(footprint.device, footprint.memory),
-            self._settings.loading.get("cache_tokens"),
-        )
+        budget = self._of(footprint.device, footprint.memory)
+        asked = self._settings.loading.get("cache_tokens")
         footprint = footprint._replace(weight_bytes=footprint.weight_bytes + _other_bytes(described))
         try:
             tokens = footprint.cache_tokens(asked, budget)
         except InputError as error:
-            raise InputError(
-                f"{error}{', or raise --memory-gb' if budget < footprint.memory else ''}"
-            ) from None
+            remedy = ", or raise --memory-gb" if budget < footprint.memory else ""
+            raise InputError(f"{error}{remedy}") from None
         if described and asked is None:
             # Alone, a cache may take half of what the weights leave. Beside others, it takes a quarter.
             quarter = (budget - footprint.weight_bytes) // footprint.bytes_per_token // 4
-            modelfile = described.source.modelfile
-            num_ctx = (
-                context_limit(modelfile, tokens) if modelfile and "num_ctx" in modelfile.parameters else 0
-            )
+            modelfile, num_ctx = described.source.modelfile, 0
+            if modelfile and "num_ctx" in modelfile.parameters:
+                num_ctx = context_limit(modelfile, tokens)
             tokens = min(tokens, max(quarter, num_ctx, _LEAST_CONTEXT))
         return tokens, Reservation(footprint.total_bytes(tokens), footprint.device, budget)
 

@@ -41,18 +41,16 @@ def named_listing(described: Description, name: str, draft: str | None) -> Listi
     else:
         files = sorted({tensor.path for tensor in list_tensors(source)} if has_safetensors(source) else ())
         place = str((files[0] if source.gguf else source.folder).absolute())
-        digest, modified, size = _digest(name), Path(place).stat().st_mtime, _size(files)
+        digest, modified = _digest(name), Path(place).stat().st_mtime
+        size = sum(file.stat().st_size for file in files)
     return Listing(name, place, digest, modified, size, details_of(described), draft, named=True)
 
 
 def ollama_listing(name: str, manifest: Path) -> Listing:
     """As in Ollama's own list, a model has its place whether or not it can run here."""
-    place = ollama.PREFIX + name
     digest, modified, size, config = _in_store(manifest)
-    details = _details(
-        *(config.get(key) for key in ("model_format", "model_family", "model_type", "file_type"))
-    )
-    return Listing(name, place, digest, modified, size, details)
+    details = _details(*map(config.get, ("model_format", "model_family", "model_type", "file_type")))
+    return Listing(name, ollama.PREFIX + name, digest, modified, size, details)
 
 
 def hub_listing(model: LocalModel) -> Listing | None:
@@ -107,7 +105,3 @@ def _in_store(path: Path) -> tuple[str, float, int, Json]:
 def _digest(text: str) -> str:
     """Clients show a digest, and need only that it differs between models. Hashing the weights takes long."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
-
-
-def _size(files: list[Path]) -> int:
-    return sum(file.stat().st_size for file in files)

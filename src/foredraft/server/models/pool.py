@@ -71,8 +71,10 @@ class ModelPool:
             if crowded:
                 raise ApiError(429, "too many requests are waiting for models; try again", code="queue_full")
             model = await asyncio.wrap_future(ticket)
-            if listing.named or keep_alive is not None:
-                model.keep_alive = float("inf") if listing.named or keep_alive is None else keep_alive
+            if listing.named:
+                model.keep_alive = float("inf")  # even if `unload` has just been called
+            elif keep_alive is not None:
+                model.keep_alive = keep_alive
             yield model
         finally:
             with self._changed:

@@ -48,10 +48,8 @@ class Server:
         # Busy threads take turns with the decode thread and the event loop, so few may work on large bodies.
         self._large_lane = anyio.CapacityLimiter(2)
         self._room = settings.max_queue
-        paths = [
-            path for own in settings.models for path in (own.model, own.draft) if os.path.exists(path or "")
-        ]
-        folders = (os.path.dirname(os.path.abspath(path or "")) for path in paths)
+        names = [name for own in settings.models for name in (own.model, own.draft) if name]
+        folders = [os.path.dirname(os.path.abspath(name)) for name in names if os.path.exists(name)]
         self._folders = [HF_HUB_CACHE, *map(str, ollama.stores()), *folders]
         self.pool.start()
 

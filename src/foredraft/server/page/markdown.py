@@ -33,10 +33,8 @@ def render_blocks(text: str) -> list[Block]:
         source = "\n".join(lines[first:last])
         # Markdown drops a row's extra cells, and whatever is nested too deeply.
         kept = "".join(token.content + token.info for token in tokens)
-        whole = len(_LETTER.findall(kept)) >= len(_LETTER.findall(source)) and not _drops_cells(
-            tokens, source
-        )
-        blocks.append(Block(line=first, html=_html(tokens) if whole else _as_written(source)))
+        lossy = len(_LETTER.findall(kept)) < len(_LETTER.findall(source)) or _drops_cells(tokens, source)
+        blocks.append(Block(line=first, html=_as_written(source) if lossy else _html(tokens)))
     return blocks
 
 

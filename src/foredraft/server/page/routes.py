@@ -12,13 +12,11 @@ from foredraft.server.http.encoding import JsonResponse
 from foredraft.server.http.request_log import RequestLog
 from foredraft.server.page.markdown import render_blocks
 
+_SCRIPTS = ("page.js", "elements.js", "markdown.js", "storage.js")
 FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    **{
-        f"/{name}.js": (f"{name}.js", "text/javascript")
-        for name in ("page", "elements", "markdown", "storage")
-    },
+    **{f"/{name}": (name, "text/javascript") for name in _SCRIPTS},
 }
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",

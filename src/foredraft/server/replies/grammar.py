@@ -38,9 +38,8 @@ def reply_constraint(engine: Engine, prompt: ChatPrompt, query: Query, functions
         or len(functions) < len(query.tools)
         or any(function.strict for function in functions)
     )
-    framed = (
-        prompt.may_reason or prompt.opening in ("opened", "reasoning") or prompt.form.reasoning.content_open
-    )
+    reasons = prompt.may_reason or prompt.opening in ("opened", "reasoning")
+    framed = reasons or prompt.form.reasoning.content_open
     if not enforces_calls and not (query.constraint and framed):
         return constraint_fields(query.constraint)
     return {"grammar": _Grammar(engine, prompt).of(query, functions)}
@@ -74,9 +73,8 @@ class _Grammar:
         if functions and form.inline:  # a call may end the reasoning, and is held to its schema there too
             reply += f" | {self._through(form.opens[0])} calls"
         if self._prompt.opening in ("start", "content"):
-            reply = (
-                f"{self._literal(reasoning.open)} ({reply}) | answer" if self._prompt.may_reason else "answer"
-            )
+            opens = self._literal(reasoning.open)
+            reply = f"{opens} ({reply}) | answer" if self._prompt.may_reason else "answer"
         self._rules |= {"answer": " | ".join(ways), "start": reply}
         return "\n".join(f"{name}: {rule}" for name, rule in self._rules.items())
 

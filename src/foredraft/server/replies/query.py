@@ -44,9 +44,8 @@ class Query:
     echo: bool = False
 
     constraint: Constraint | None = None
-    sampling: Json = field(
-        default_factory=dict
-    )  # by field of `Sampling`; max_tokens may also be 0 or UNLIMITED
+    # By field of `Sampling`, but max_tokens may also be 0 or UNLIMITED.
+    sampling: Json = field(default_factory=dict)
     default_max_tokens: int | None = None
     speculation: Json = field(default_factory=dict)
     n: int = 1

@@ -43,16 +43,16 @@ class _Reader:
         kind = part["given_type"] if part["type"] == UNREADABLE else "image"
         if part["type"] == UNREADABLE and refuses:
             raise ApiError(400, f"this server reads text and images, and no {kind!r}", "messages")
-        if part["type"] != UNREADABLE and (self._fits(part) or refuses):  # the engine says what is wrong
+        # Of an image in a new question, the engine says what is wrong.
+        if part["type"] != UNREADABLE and ((self._sees and self._fits(part)) or refuses):
             return part
         self._left_out.append(f"messages[].content[].{kind}")
         return {"type": "text", "text": f"[Something of the type {kind} was here. You cannot see it.]"}
 
     def _fits(self, part: Json) -> bool:
         try:
-            self._pixels += (
-                sum(image.width * image.height for image in open_images([part])) if self._sees else 0
-            )
+            (image,) = open_images([part])
         except InputError:
             return False
-        return self._sees and self._pixels <= MAX_PIXELS
+        self._pixels += image.width * image.height
+        return self._pixels <= MAX_PIXELS

@@ -23,10 +23,8 @@ from foredraft.server.replies.choices import Choice, ChoiceDelta
 from foredraft.server.replies.request_builder import tenant_of
 from foredraft.server.replies.sizes import prompt_bytes, reply_bytes
 
-_STREAM_HEADERS = [
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]  # or nginx holds events back
+# Without the second, nginx holds events back.
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _FEW_LOGPROBS = 64  # a step with more is written on a worker thread
 
 
@@ -86,16 +84,13 @@ class ResponseStream:
             elif choice.request:
                 self._submit(choice.request, partial(self._queue, choice))
             else:
-                self._queue(
-                    choice, Chunk([], [], None, [], Reply("", [], "length", None, [], 0, choice.stats))
-                )
+                nothing = Reply("", [], "length", None, [], 0, choice.stats)
+                self._queue(choice, Chunk([], [], None, [], nothing))
 
     def _submit(self, request: Request, take: Deliver) -> None:
         """`take` gets its outcomes on the event loop."""
-        loop = asyncio.get_running_loop()
-        self._server.driver.add(
-            self._writer.model, request, lambda outcome: loop.call_soon_threadsafe(take, outcome)
-        )
+        deliver = partial(asyncio.get_running_loop().call_soon_threadsafe, take)
+        self._server.driver.add(self._writer.model, request, deliver)
 
     def _queue(self, choice: Choice, outcome: Chunk | BaseException) -> None:
         """A chunk is counted as it comes, since a slow client may leave many of them unsent."""
@@ -112,7 +107,7 @@ class ResponseStream:
     async def _whole(self, choices: Sequence[Choice]) -> None:
         async for _ in self._steps(choices):
             pass
-        pieces = self._lazily(lambda: json_pieces(self._writer.whole()))
+        pieces = json_pieces(await anyio.to_thread.run_sync(self._writer.whole))
         block, more = await anyio.to_thread.run_sync(next_block, pieces)
         await self._begin(b"application/json", [] if more else [(b"content-length", b"%d" % len(block))])
         self._ending = "answered"
@@ -152,12 +147,8 @@ class ResponseStream:
                 raise self._server.failure(outcome)
             yield choice, choice.push(outcome)
 
-    @staticmethod
-    def _lazily(pieces: Callable[[], Iterable[str]]) -> Iterator[str]:
-        """The work is done by whichever thread reads the pieces."""
-        yield from pieces()
-
     def _framed(self, events: Callable[[], Iterable[Event]]) -> Iterator[str]:
+        """The work is done by whichever thread reads the pieces."""
         for event in events():
             yield from self._writer.frame(event)
 

@@ -12,9 +12,8 @@ from typing import NamedTuple
 class _Signs(NamedTuple):
     end: str  # of a reply
     marks: tuple[str, ...]  # all of which a Go template spells out
-    tokens: tuple[str, ...] | None = (
-        None  # all of which the vocabulary has, if not the marks; () if none tell
-    )
+    # All of which the vocabulary has. None if they are the marks, and empty if no tokens tell.
+    tokens: tuple[str, ...] | None = None
 
 
 _CHATML, _IM_END, _LLAMA_3 = "<|im_start|>", "<|im_end|>", "<|start_header_id|>"
@@ -68,14 +67,10 @@ def by_tokens(has_token: Callable[[str], bool], end_token: str | None) -> str | 
 
 def choose(told: str | None, usual: str | None) -> str | None:
     """Between what a model's own signs tell and its family's usual one, which may be a variant of that."""
-    if (
-        told
-        and usual
-        and end_of(told) == end_of(usual)
-        and len(_signs(usual).marks) >= len(_signs(told).marks)
-    ):
-        return usual
-    return told or usual
+    if not told or not usual:
+        return told or usual
+    is_variant = end_of(told) == end_of(usual) and len(_signs(usual).marks) >= len(_signs(told).marks)
+    return usual if is_variant else told
 
 
 def end_of(name: str) -> str:
