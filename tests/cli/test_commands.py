@@ -206,6 +206,11 @@ def test_piped_text_joins_the_prompt_however_late_it_comes(tiny):
     assert reply["stats"]["prompt_tokens"] == expected["stats"]["prompt_tokens"]
 
 
+def test_a_prompt_from_standard_input_has_the_limit_of_a_file():
+    done = run("generate", "-", "--model", "./none", stdin="a" * ((64 << 20) + 1), status=2)
+    assert "standard input has more than 64 MB" in done.stderr
+
+
 @pytest.mark.parametrize("window", [500, 16])
 def test_score_is_transformers_perplexity(deep, tmp_path, window):
     (tmp_path / "text").write_text(text := "A text to be scored, in one window or in several. Café.")

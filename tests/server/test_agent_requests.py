@@ -275,6 +275,12 @@ def test_an_overflow_names_the_flag_only_if_raising_it_would_help(tiny):
             assert ("--cache-tokens, up to 512" in text) == bool(cache_tokens)
 
 
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_too_many_messages_are_an_overflow_on_which_an_agent_compacts(server, path):
+    status, text = server.send(path, {"messages": user("a") * 2049})
+    assert status == 400 and "prompt is too long: it may have 2,048 messages" in text
+
+
 def test_an_agent_is_told_to_compact_only_if_that_can_help(tiny):
     def error(system, *turns):
         messages = [{"role": "system", "content": system}, *turns]

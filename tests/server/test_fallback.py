@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from support import user
 from support.commands import run_here
+from support.ollama_store import own_stores, put_in_ollama, tiny_gguf
 from support.serving import KEY, in_a_thread, wait_for
 
 from foredraft import Engine
@@ -101,6 +102,15 @@ def test_the_routes_and_models_that_we_lack_are_passed_on_as_they_came(server, o
     assert [own["name"] for own in json.loads(server.send("/api/tags")[1])["models"]] == ["m", "theirs"]
 
 
+def test_stopping_a_model_that_only_the_fallback_runs_is_passed_on(other, tmp_path):
+    with own_stores(tmp_path) as store:
+        put_in_ollama(store, "ours", model=tiny_gguf(tmp_path).read_bytes())
+        put_in_ollama(store, "theirs", model=b"of a kind that we cannot read")
+        with in_a_thread(None, on_demand=True, fallback=other.url) as server:
+            assert server.send("/api/generate", {"model": "ours", "keep_alive": 0})[0] == 200
+            assert server.send("/api/generate", {"model": "theirs", "keep_alive": 0})[0] == 201
+
+
 def test_a_response_is_streamed_and_a_client_that_leaves_ends_it(server, other):
     response = call(server, "POST", "/api/pull", b"{}")
     assert response.readline() == b'"first"\n'
@@ -149,9 +159,8 @@ def test_a_fallback_that_is_down_or_stalls_holds_nothing_up(engine, monkeypatch)
     monkeypatch.setattr("foredraft.server.settings.MAX_FALLBACK_LIST_SECONDS", 0.05)
     deaf = socket.create_server(("127.0.0.1", 0), backlog=200)
     with in_a_thread(engine, fallback=url_of(deaf)) as server, ThreadPoolExecutor(50) as clients:
-        waiting = [
-            clients.submit(server.send, "/api/embed", {}) for _ in range(50)
-        ]  # more than there are threads
+        # These are more than there are threads.
+        waiting = [clients.submit(server.send, "/api/embed", {}) for _ in range(50)]
         assert server.send("/v1/chat/completions", HERE)[0] == server.send("/api/tags")[0] == 200
         assert {own.result()[0] for own in waiting} == {504}
         deaf.close()

@@ -140,6 +140,7 @@ def test_the_flags_name_several_models_and_their_defaults(root):
     ("flags", "said"),
     [
         (["--model", "a", "--model", "a"], "the same name"),
+        (["--model", "a", "--model", "A:latest"], "the same name"),
         (["--on-demand", "--draft", "a"], "with --model"),
         (["--fallback", "ftp://a"], "a server's URL"),
         (["--chat-template-kwargs", "[]"], "a JSON object"),

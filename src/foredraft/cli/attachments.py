@@ -27,10 +27,9 @@ class Attachment:
     @classmethod
     def read(cls, path: Path) -> "Attachment":
         """Reads a text file, or standard input for `-`."""
-        name = "standard input" if str(path) == "-" else str(path)
-        if not (text := decode_text(_read_bytes(path), name)).strip():
-            raise InputError(f"{name} is empty")
-        return cls(name, text)
+        if not (text := read_input(path)).strip():
+            raise InputError(f"{_name(path)} is empty")
+        return cls(_name(path), text)
 
     def quoted(self) -> str:
         """The text under its name, in a fence longer than any inside it."""
@@ -72,9 +71,17 @@ def piped_text() -> str:
     hint = f"Reading standard input to its end. If nothing is piped in, add `< {os.devnull}`."
     (timer := threading.Timer(_PATIENCE_SECONDS, notes.print, [hint])).start()
     try:
-        return decode_text(_read_bytes(Path("-")), "standard input")
+        return read_input(Path("-"))
     finally:
         timer.cancel()
+
+
+def read_input(path: Path) -> str:
+    return decode_text(_read_bytes(path), _name(path))
+
+
+def _name(path: Path) -> str:
+    return "standard input" if str(path) == "-" else str(path)
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -84,5 +91,5 @@ def _read_bytes(path: Path) -> bytes:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path} has more than {MAX_FILE_BYTES >> 20} MB, which is the limit")
+        raise InputError(f"{_name(path)} has more than {MAX_FILE_BYTES >> 20} MB, which is the limit")
     return data

@@ -1,16 +1,16 @@
 import json
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from foredraft.cli.attachments import Attachment, check_length, piped_text, question
+from foredraft.cli.attachments import Attachment, check_length, piped_text, question, read_input
 from foredraft.cli.flags import ChatFlags, FileFlags, ModelFlags, SamplingFlags, SpeculationFlags
 from foredraft.cli.streaming import ReplyPrinter
 from foredraft.cli.terminal import show_stats
 from foredraft.defaults import sampling_for, with_persona
 from foredraft.errors import InputError
-from foredraft.files import STANDARD_INPUT, read_text
 
 
 def generate(
@@ -45,7 +45,7 @@ def generate(
     stdin_read = any(str(path) in ("-", "/dev/stdin") for path in chat.file or ())
     if prompt == "-" and stdin_read:
         raise InputError("standard input cannot be both the prompt and a --file")
-    piped = "" if stdin_read else read_text(STANDARD_INPUT) if prompt == "-" else piped_text()
+    piped = "" if stdin_read else read_input(Path("-")) if prompt == "-" else piped_text()
     if prompt in (None, "", "-"):
         prompt = piped.removesuffix("\n")
     elif piped:

@@ -31,6 +31,8 @@ class ServedModelFlags(ModelFlags):
     on_demand: Annotated[bool, flag("Also serve all that `foredraft models` lists.", "--on-demand")] = False
 
     def named(self) -> list[NamedModel]:
+        from foredraft.server.models.catalog import comparable_name
+
         models = self.model or ([] if self.on_demand else [DEFAULT_MODEL])
         drafts = self.draft or ["auto"] * len(models)
         names: list[str | None] = [*(self.served_model_name or [None] * len(models))]
@@ -41,7 +43,7 @@ class ServedModelFlags(ModelFlags):
         drafts = drafts * len(models) if len(drafts) == 1 else drafts
         names = [None] * (len(models) - len(names)) + names
         named = list(map(NamedModel, models, drafts, names))
-        if len({own.name or own.model for own in named}) < len(named):
+        if len({comparable_name(served.name or served.model) for served in named}) < len(named):
             raise InputError("two models have the same name; give each its own --served-model-name")
         return named
 

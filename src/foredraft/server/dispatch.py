@@ -8,6 +8,7 @@ import anyio
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from foredraft.errors import InputError
 from foredraft.server.apis import error_response
 from foredraft.server.apis.fields import Body, ignored_fields
 from foredraft.server.apis.ollama_models import OllamaModelBody
@@ -47,8 +48,12 @@ class ModelCall(Response):
         listing, body = await server.off_the_loop(partial(self._read, scope["path"], request_log), size)
         keep_alive = None
         if isinstance(body, OllamaModelBody):
-            if unloaded := await server.off_the_loop(partial(body.answer_without_loading, server, listing)):
-                return await JsonResponse(unloaded)(scope, receive, send)
+            try:
+                whole = await server.off_the_loop(partial(body.answer_without_loading, server, listing))
+            except InputError as error:
+                raise server.cannot_run(listing, error) from None
+            if whole:
+                return await JsonResponse(whole)(scope, receive, send)
             keep_alive = body.keep_alive
 
         def respond(model: LoadedModel) -> Writer | Response:

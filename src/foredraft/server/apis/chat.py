@@ -10,7 +10,6 @@ from foredraft.server.apis.fields import (
     Alternatives,
     ByType,
     LeftOut,
-    Messages,
     Name,
     Part,
     Several,
@@ -78,7 +77,7 @@ class ChatMessage(Part):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Several[AnyPart] | None = None
     name: str | None = None
-    tool_calls: Messages[ToolCall] = []
+    tool_calls: Several[ToolCall] = []
     tool_call_id: str | None = None
     function_call: Called | None = None
     refusal: str | None = None
@@ -159,7 +158,7 @@ class ChatBody(OpenAiBody):
         "add_special_tokens": ((False,), "the chat template writes the special tokens"),
     }
 
-    messages: Annotated[Messages[ChatMessage], Field(min_length=1)]
+    messages: Annotated[Several[ChatMessage], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives = None
     tools: Tools[AnyTool] = []

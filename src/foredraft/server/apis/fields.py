@@ -25,7 +25,6 @@ _MAX_NAMED = 20  # fields in the header and the log
 Item = TypeVar("Item")
 Several = Annotated[list[Item], Field(fail_fast=True)]  # so that a long list of mistakes costs no time
 Tools = Annotated[list[Item], Field(fail_fast=True, max_length=settings.MAX_TOOLS)]
-Messages = Annotated[list[Item], Field(fail_fast=True, max_length=settings.MAX_MESSAGES)]
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 Stop = Annotated[str, Field(max_length=settings.MAX_STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(fail_fast=True, max_length=settings.MAX_STOPS)]

@@ -10,7 +10,6 @@ from foredraft.server.apis import history
 from foredraft.server.apis.fields import (
     ByType,
     LeftOut,
-    Messages,
     Part,
     QueryBody,
     SamplingFields,
@@ -102,7 +101,7 @@ class MessagesBody(QueryBody, SamplingFields):
         "mcp_servers": (([],), "this server calls no other server"),
     }
 
-    messages: Annotated[Messages[BlockMessage], Field(min_length=1)]
+    messages: Annotated[Several[BlockMessage], Field(min_length=1)]
     system: str | Several[TextBlock] = ""
     max_tokens: TokenLimit = None
     stop_sequences: Stops | None = None

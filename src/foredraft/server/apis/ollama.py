@@ -12,7 +12,6 @@ from foredraft.server.apis import history
 from foredraft.server.apis.chat import AnyTool, ToolCall, functions_of
 from foredraft.server.apis.fields import (
     Alternatives,
-    Messages,
     Part,
     QueryBody,
     SamplingFields,
@@ -27,7 +26,7 @@ from foredraft.server.apis.ollama_models import OllamaModelBody, timestamp
 from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.encoding import json_pieces
 from foredraft.server.http.failures import ApiError
-from foredraft.server.models.listing import Listing
+from foredraft.server.models.listing import Listing, open_listed
 from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.models.server import Server
 from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken, text_of
@@ -55,7 +54,7 @@ class OllamaMessage(Part):
     content: str = ""
     thinking: str = ""
     images: Several[str] = []
-    tool_calls: Messages[ToolCall] = []
+    tool_calls: Several[ToolCall] = []
     tool_name: str = ""
     tool_call_id: str = ""
 
@@ -93,6 +92,8 @@ class OllamaBody(QueryBody, OllamaModelBody):
         if self.keep_alive != 0 or not self.empty_reply():
             return None
         server.pool.unload(listing)
+        if server.fallback:
+            open_listed(listing)  # raises for a model that only the fallback runs, which must stop it
         return self.done(listing.name, "unload")
 
     def done(self, name: str, reason: str) -> Json:

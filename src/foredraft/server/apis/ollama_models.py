@@ -14,7 +14,6 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from foredraft import __version__
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.ollama import Modelfile
-from foredraft.errors import InputError
 from foredraft.models.registry import text_config
 from foredraft.server.apis.fields import Body
 from foredraft.server.models.listing import Listing, details_of, open_listed, parameter_count
@@ -45,7 +44,7 @@ class OllamaModelBody(Body):
     keep_alive: Annotated[float | None, BeforeValidator(_seconds)] = None
 
     def answer_without_loading(self, server: Server, listing: Listing) -> Json | None:
-        """The response, if it needs no model in memory. Runs on a worker thread."""
+        """The response, if it needs no model in memory. An InputError means that the model cannot run."""
         raise NotImplementedError
 
 
@@ -55,14 +54,11 @@ class OllamaShowBody(OllamaModelBody):
     model: Annotated[str, Field(validation_alias=AliasChoices("model", "name"))] = ""
 
     def answer_without_loading(self, server: Server, listing: Listing) -> Json:
-        try:
-            if model := server.pool.loaded().get(listing):
-                engine = model.engine
-                context, sees = engine.target.context_length, engine.takes_images
-                return _shown(listing, engine.checkpoint, engine.chat, context, sees)
-            return _shown_from_disk(listing)
-        except InputError as error:
-            raise server.cannot_run(listing, error) from None
+        if model := server.pool.loaded().get(listing):
+            engine = model.engine
+            context, sees = engine.target.context_length, engine.takes_images
+            return _shown(listing, engine.checkpoint, engine.chat, context, sees)
+        return _shown_from_disk(listing)
 
 
 @lru_cache(maxsize=64)  # clients ask before every chat, and a tokenizer takes a second to build

@@ -5,7 +5,7 @@ from functools import partial
 from fastapi import FastAPI, Request
 
 from foredraft.server.apis.chat import AnyTool, ChatMessage, functions_of
-from foredraft.server.apis.fields import Body, Messages, QueryBody, Several, Tools
+from foredraft.server.apis.fields import Body, QueryBody, Several, Tools
 from foredraft.server.http.failures import ApiError
 from foredraft.server.http.request_log import RequestLog
 from foredraft.server.models.loaded_model import LoadedModel
@@ -23,7 +23,7 @@ class TokenizeBody(QueryBody):
     add_special: bool = False
     with_pieces: bool = False
 
-    messages: Messages[ChatMessage] | None = None
+    messages: Several[ChatMessage] | None = None
     tools: Tools[AnyTool] = []
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -52,13 +52,13 @@ class Catalog:
 
 def _called(name: str, listings: Sequence[Listing], whole: bool = False) -> Listing | None:
     """Names compare as Ollama's do. Unless `whole`, the last part of a path or a hub id will do as well."""
-    wanted = _comparable(name)
-    matches = [own for own in listings if _comparable(own.name) == wanted]
+    wanted = comparable_name(name)
+    matches = [own for own in listings if comparable_name(own.name) == wanted]
     if not matches and not whole:
         others = (own for own in listings if own.named or not own.is_ollamas)
-        matches = [own for own in others if _comparable(PurePath(own.name).name) == wanted]
+        matches = [own for own in others if comparable_name(PurePath(own.name).name) == wanted]
     return matches[0] if matches else None
 
 
-def _comparable(name: str) -> str:
+def comparable_name(name: str) -> str:
     return ollama.full_name(name).lower()
