@@ -270,6 +270,18 @@ def test_the_picker_chooses_among_several_models(tab):
     assert tab.sent[0]["model"] == "<b>a</b>"
 
 
+def test_a_lone_model_that_loads_on_demand_is_named_and_then_described(tab):
+    page, card = tab.page, {"id": "m", "default": False, "loaded": False}
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [card]}))
+    page.reload()
+    expect(page.locator("#model")).to_have_text("m")
+    card |= {"loaded": True, "images": True}
+    tab.extra = {"model": None}
+    tab.ask("hi")
+    assert tab.sent[0]["model"] == "m"
+    expect(tab.button("Add image")).to_be_visible()
+
+
 def test_a_reload_keeps_the_chat_the_settings_and_what_is_typed(tab):
     page = tab.page
     tab.button("Settings").click()

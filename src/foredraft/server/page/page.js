@@ -78,7 +78,8 @@ function unreachable(error) {
 
 function explain(status, error) {
   if (error?.code === "context_length_exceeded" || status === 413) {
-    const limit = status === 413 ? "the server" : `the model's context of ${model.max_model_len} tokens`;
+    const size = model.max_model_len ? ` of ${model.max_model_len} tokens` : "";
+    const limit = status === 413 ? "the server" : `the model's context${size}`;
     return `This chat is too long for ${limit}. Shorten the message, or start a new chat.`;
   }
   if (status === 429) return "The server is busy. Try again in a moment.";
@@ -280,6 +281,7 @@ async function alone(work) {
   running = null;
   showRunning();
   save();
+  if (model.loaded === false) listModels(); // only a loaded model tells its drafter, context and images
 }
 
 // Buttons are marked and not disabled, since a disabled button loses the focus.
@@ -298,7 +300,7 @@ async function ask(question, attached) {
   };
   const turn = { question, images: attached, system: $("system").value.trim(), options, reply: newReply() };
   const prediction = $("prediction").value && { prediction: { type: "content", content: $("prediction").value } };
-  if (models.length > 1) turn.model = model.id;
+  if (models.length > 1 || model.default === false) turn.model = model.id;
   turns.push(turn);
   const draw = drawTurn(turn);
   showLatest();
@@ -382,7 +384,8 @@ async function attach(files) {
 function chooseModel(id) {
   model = models.find((each) => each.id === id) ?? models.find((each) => each.default) ?? models.at(-1) ?? {};
   $("models").value = model.id;
-  $("model").textContent = $("model").title = `${model.id}, drafted by ${model.draft ?? "n-grams"}`;
+  const drafted = model.loaded === false ? "" : `, drafted by ${model.draft ?? "n-grams"}`;
+  $("model").textContent = $("model").title = `${model.id}${drafted}`;
   $("attach").hidden = !model.images;
   if (model.draft) document.querySelector('.legend [data-by="model"]').hidden = false;
 }
