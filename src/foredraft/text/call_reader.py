@@ -70,7 +70,7 @@ def _read_envelope(text: str, functions: Mapping[str, Function]) -> tuple[list[C
             return [], end
         # The model's own text keeps numbers such as 1.10 as they were written.
         spans = ((key.end(), *STRICT.raw_decode(text, key.end())) for key in written) if arguments else ()
-        exact = (text[first:last] for first, own, last in spans if repr(own) == repr(arguments))
+        exact = (text[first:last] for first, value, last in spans if repr(value) == repr(arguments))
         calls.append((name, next(exact, None) or json.dumps(arguments, ensure_ascii=False)))
     return calls, end
 

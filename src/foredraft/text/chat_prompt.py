@@ -220,8 +220,8 @@ class _Marks:
         schema = function.get("parameters")
         if isinstance(schema, Mapping) and isinstance(properties := schema.get("properties"), Mapping):
             described = {
-                key: {**own, "description": self._new(place)} if isinstance(own, Mapping) else own
-                for key, own in properties.items()
+                key: {**value, "description": self._new(place)} if isinstance(value, Mapping) else value
+                for key, value in properties.items()
             }
             changes["parameters"] = {**schema, "properties": described}
         return with_function(tool, **changes)

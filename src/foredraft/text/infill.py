@@ -22,7 +22,7 @@ def infill_prompt(tokenizer: Tokenizer, prefix: str, suffix: str) -> str:
 
 
 def infill_layout(tokenizer: Tokenizer) -> str | None:
-    known = (own for own in _LAYOUTS if None not in map(tokenizer.id_of, CONTROL_TOKEN.findall(own)))
+    known = (layout for layout in _LAYOUTS if None not in map(tokenizer.id_of, CONTROL_TOKEN.findall(layout)))
     return next(known, None)
 
 

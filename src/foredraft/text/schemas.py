@@ -30,7 +30,7 @@ def types_of(schema: Any, root: Schema) -> set[str]:
 
 def is_free_text(schema: Any, root: Schema, strict: bool) -> bool:
     """Whether any string will do. Unless `strict`, a string's limits are not counted."""
-    strings = [own for own in _branches(schema, root) if "string" in _own_types(own)]
+    strings = [branch for branch in _branches(schema, root) if "string" in _own_types(branch)]
     return not types_of(schema, root) or any(not (strict and _STRING_LIMITS & own.keys()) for own in strings)
 
 

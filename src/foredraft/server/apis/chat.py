@@ -179,7 +179,7 @@ class ChatBody(OpenAiBody):
             effort=self.reasoning_effort,
             continues=self.continue_final_message,
             messages=[message.for_template() for message in self.messages],
-            tools=[*functions_of(self.tools), *(own.as_function() for own in self.functions)],
+            tools=[*functions_of(self.tools), *(given.as_function() for given in self.functions)],
             parallel_calls=self.parallel_tool_calls and not legacy,
         )
         query.template_arguments.setdefault("add_generation_prompt", self.add_generation_prompt)
@@ -188,7 +188,7 @@ class ChatBody(OpenAiBody):
             query.tool_choice = choice
         elif isinstance(choice, AllowedToolsChoice):
             query.tool_choice = choice.allowed_tools.mode
-            query.allowed_tools = [own.name for own in functions_of(choice.allowed_tools.tools)]
+            query.allowed_tools = [tool.name for tool in functions_of(choice.allowed_tools.tools)]
         elif isinstance(choice, LeftOut):
             raise hosted_tool_demanded(choice.given_type)
         else:

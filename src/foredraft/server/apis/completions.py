@@ -47,10 +47,10 @@ class CompletionWriter(OpenAiWriter):
         self, choice: Choice, pieces: Sequence[Piece], scored: Sequence[ScoredToken], step: ChoiceDelta | None
     ) -> Json:
         logprobs = {
-            "tokens": (self.model.token_text(own.token) for own in scored),
+            "tokens": (self.model.token_text(entry.token) for entry in scored),
             "token_logprobs": (own.logprobs and max(own.logprobs.logprob, IMPOSSIBLE) for own in scored),
             "top_logprobs": map(self._top, scored),
-            "text_offset": (own.offset for own in scored),
+            "text_offset": (entry.offset for entry in scored),
         }
         wanted = self.query.sampling["logprobs"] is not None
         return {"text": text_of(pieces, "content"), "logprobs": logprobs if wanted else None}

@@ -123,7 +123,7 @@ class MessagesBody(QueryBody, SamplingFields):
         toolbox = Toolbox(self.tools)
         system = history.message("system", parts_of(self.system, toolbox))
         messages = [system] if system["content"] else []
-        messages += (own for message in self.messages for own in message.for_template(toolbox))
+        messages += (turn for message in self.messages for turn in message.for_template(toolbox))
         prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if prefilled and not messages[-1]["content"]:
             prefilled, messages = False, messages[:-1]

@@ -192,7 +192,7 @@ class BlockMessage(Part):
                 first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
                 parts.insert(0, history.text_part(f"Error: {first}"))
             yield history.message("tool", parts, call_id=result.tool_use_id)
-        calls = [history.call(own.id, own.name, own.input) for own in blocks if isinstance(own, ToolUseBlock)]
+        calls = [history.call(use.id, use.name, use.input) for use in blocks if isinstance(use, ToolUseBlock)]
         reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
         if len(results) < len(blocks) or not results:
             yield history.message(self.role, parts_of(self.content, toolbox), calls, reasoning)

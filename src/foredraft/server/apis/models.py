@@ -33,7 +33,7 @@ def add_routes(app: FastAPI, server: Server) -> None:
     @app.get("/v1/models")
     async def models(request: Request) -> Json:
         listings = await server.off_the_loop(server.catalog.listings)
-        cards = {own.name: _card(server, own) for own in listings}
+        cards = {listing.name: _card(server, listing) for listing in listings}
         for card in await server.fallback.listed(request.scope, "data") if server.fallback else ():
             cards.setdefault(name := str(card.get("id")), _named(name, 0) | card)
         ends = {"first_id": next(iter(cards), None), "last_id": next(reversed(cards), None)}

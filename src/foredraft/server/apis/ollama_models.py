@@ -157,7 +157,7 @@ def add_routes(app: FastAPI, server: Server) -> None:
     async def tags(request: Request) -> Json:
         listings = await server.off_the_loop(server.catalog.listings)
         newest_first = sorted(listings, key=lambda own: -own.modified)
-        cards = [_card(own) | {"modified_at": timestamp(own.modified)} for own in newest_first]
+        cards = [_card(model) | {"modified_at": timestamp(model.modified)} for model in newest_first]
         return await with_the_fallbacks(cards, request)
 
     @app.get("/api/ps")

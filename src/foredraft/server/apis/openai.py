@@ -146,7 +146,7 @@ class OpenAiBody(QueryBody, SamplingFields):
 
     def openai_query(self, logprobs: int | None, **fields: Any) -> Query:
         limits = (self.max_completion_tokens, self.max_tokens, self.n_predict)
-        sampling = self.sampling(next((own for own in limits if own is not None), None), self.stop)
+        sampling = self.sampling(next((limit for limit in limits if limit is not None), None), self.stop)
         sampling["logprobs"] = logprobs
         if self.logit_bias is not None:
             sampling["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
@@ -235,11 +235,11 @@ class OpenAiWriter(Writer):
         predicted = Counter(self.model.engine.tokenizer.encode(prediction or ""))
         details = {
             "reasoning_tokens": sum(choice.reasoning_tokens for choice in self.choices),
-            "accepted_prediction_tokens": sum(own.accepted_by[PREDICTION] for own in stats),
+            "accepted_prediction_tokens": sum(counts.accepted_by[PREDICTION] for counts in stats),
             # Those that the reply lacks, whether or not the planner thought them worth verifying.
             "rejected_prediction_tokens": sum((predicted - Counter(own.output)).total() for own in requests),
         }
-        rounds = sum(own.rounds for own in stats)
+        rounds = sum(counts.rounds for counts in stats)
         return {
             "usage": {
                 "prompt_tokens": usage.prompt,
@@ -250,9 +250,9 @@ class OpenAiWriter(Writer):
             },
             "speculation": {
                 "rounds": rounds,
-                "drafted": sum(own.drafted for own in stats),
-                "accepted": sum(own.accepted for own in stats),
-                "rejected": sum(own.rejected for own in stats),
+                "drafted": sum(counts.drafted for counts in stats),
+                "accepted": sum(counts.accepted for counts in stats),
+                "rejected": sum(counts.rejected for counts in stats),
                 "tokens_per_round": (usage.output - len(stats)) / rounds if rounds else 0.0,
             },
         }

@@ -89,9 +89,9 @@ class ResponsesBody(QueryBody, SamplingFields):
         earlier = self.previous_response_id and _stored(client, self.previous_response_id)["messages"]
         items = list(_resolved(client, given))
         messages, tools = extended(earlier or [], items), list(offered(self.tools))
-        listed = {own.function.name for own in tools}
+        listed = {tool.function.name for tool in tools}
         brought = {own.function.name: own for own in reversed(list(tools_in(items, opening=not earlier)))}
-        tools += (own for name, own in reversed(brought.items()) if name not in listed)
+        tools += (tool for name, tool in reversed(brought.items()) if name not in listed)
         sampling = self.sampling(self.max_output_tokens)
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             sampling["logprobs"] = self.top_logprobs or 0
@@ -101,7 +101,7 @@ class ResponsesBody(QueryBody, SamplingFields):
             self.reasoning.effort,
             keeps_reasoning={"all_turns": True, "current_turn": False}.get(self.reasoning.context),
             messages=[*instructions, *messages],
-            tools=[own.function for own in tools],
+            tools=[tool.function for tool in tools],
             parallel_calls=self.parallel_tool_calls,
             constraint=self.text.format and self.text.format.constraint(),
             sampling=sampling,
@@ -132,7 +132,7 @@ def _resolved(client: Client, items: Sequence[Any]) -> Iterator[Any]:
             continue
         name = f"resp_{item.id.partition('_')[2].partition('_')[0]}"
         if name not in outputs:
-            outputs[name] = {own["id"]: own for own in _stored(client, name)["response"]["output"]}
+            outputs[name] = {output["id"]: output for output in _stored(client, name)["response"]["output"]}
         if item.id not in outputs[name] or item.id in referred:
             raise ApiError(400, f"item {item.id[:100]!r} was not found, or is named twice", "input")
         referred.add(item.id)
@@ -154,7 +154,7 @@ class ResponsesWriter(Writer):
         super().__init__(model, query)
         self._client, self._messages = client, messages
         self._store = client.store if body.store and not query.private else None
-        self._tools = {own.function.name: own for own in tools}
+        self._tools = {tool.function.name: tool for tool in tools}
         self._numbers = count()
         self._kind, self._index, self._texts = "", -1, list[str]()  # of the item that is being streamed
         self._scored: list[ScoredToken] = []  # that no delta has carried yet
@@ -193,7 +193,7 @@ class ResponsesWriter(Writer):
             yield self._event(kind, response=self._response("in_progress"))
 
     def step(self, choice: Choice, step: ChoiceDelta) -> Iterable[Event]:
-        self._scored += (own for own in step.scored if not own.reasoning)
+        self._scored += (scored for scored in step.scored if not scored.reasoning)
         for piece in step.pieces:
             yield from self._piece_events(piece)
 

@@ -146,8 +146,8 @@ def extended(messages: list[Json], items: Iterable[Any]) -> list[Json]:
 
 
 def _reply(turn: Sequence[Any]) -> list[Json]:
-    parts = [part for own in turn if isinstance(own, MessageItem) for part in _parts(own.content)]
-    calls = [own.for_template() for own in turn if isinstance(own, CallItem)]
+    parts = [part for item in turn if isinstance(item, MessageItem) for part in _parts(item.content)]
+    calls = [item.for_template() for item in turn if isinstance(item, CallItem)]
     thoughts = (p.text for own in turn if isinstance(own, ReasoningItem) for p in own.content or own.summary)
     return [history.message("assistant", parts, calls, "\n".join(thoughts))] if turn else []
 
@@ -156,7 +156,7 @@ def _message(item: Any) -> Json:
     if isinstance(item, ResultItem):
         return history.message("tool", _parts(item.output), call_id=item.call_id)
     if isinstance(item, ToolsItem):
-        found = [history.tools_part([own.function for own in offered(item.tools)])]
+        found = [history.tools_part([tool.function for tool in offered(item.tools)])]
         role = "tool" if item.type == "tool_search_output" else "system"
         return history.message(role, found, call_id=item.call_id)
     if isinstance(item, Unreadable):

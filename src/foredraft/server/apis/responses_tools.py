@@ -107,9 +107,9 @@ class ChosenTool(Part):
     def names(self, functions: Sequence[Function]) -> list[str]:
         """There are none for a hosted tool."""
         if self.type == "namespace":
-            return [own.name for own in functions if own.name.startswith(f"{self.name}.")]
+            return [tool.name for tool in functions if tool.name.startswith(f"{self.name}.")]
         if self.type == TOOL_SEARCH:
-            return [own.name for own in functions if own.name == TOOL_SEARCH]
+            return [tool.name for tool in functions if tool.name == TOOL_SEARCH]
         return [full_name(self.namespace, self.name)] if self.type in ("function", "custom") else []
 
 

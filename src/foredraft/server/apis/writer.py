@@ -66,7 +66,7 @@ class Writer:
         stats = [choice.stats for choice in self.choices]
         firsts = stats[:: self.query.n]
         prompt, cached = sum(own.prompt_tokens for own in firsts), sum(own.cached_tokens for own in firsts)
-        return Usage(prompt, cached, sum(own.output_tokens for own in stats))
+        return Usage(prompt, cached, sum(counts.output_tokens for counts in stats))
 
     def _token_entry(self, token: int, logprob: float) -> Json:
         text, data = self.model.token_text(token), self.model.token_bytes(token)

@@ -30,8 +30,8 @@ class Catalog:
         asked = time.perf_counter()
         with self._lock:
             if self._on_demand and self._looked < asked:
-                started, taken = time.perf_counter(), {own.name for own in self._named}
-                self._found = [own for own in self._on_disk() if own.name not in taken]
+                started, taken = time.perf_counter(), {named.name for named in self._named}
+                self._found = [found for found in self._on_disk() if found.name not in taken]
                 self._looked = started
         return [*self._named, *self._found]
 
@@ -53,10 +53,10 @@ class Catalog:
 def _called(name: str, listings: Sequence[Listing], whole: bool = False) -> Listing | None:
     """Names compare as Ollama's do. Unless `whole`, the last part of a path or a hub id will do as well."""
     wanted = comparable_name(name)
-    matches = [own for own in listings if comparable_name(own.name) == wanted]
+    matches = [listing for listing in listings if comparable_name(listing.name) == wanted]
     if not matches and not whole:
-        others = (own for own in listings if own.named or not own.is_ollamas)
-        matches = [own for own in others if comparable_name(PurePath(own.name).name) == wanted]
+        others = (listing for listing in listings if listing.named or not listing.is_ollamas)
+        matches = [other for other in others if comparable_name(PurePath(other.name).name) == wanted]
     return matches[0] if matches else None
 
 

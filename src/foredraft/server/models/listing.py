@@ -90,7 +90,7 @@ def details_of(described: Description) -> Json:
 def _details(form: object = None, family: object = None, size: object = None, types: object = None) -> Json:
     fields = {"format": form, "family": family, "parameter_size": size, "quantization_level": types}
     families = [str(family)] if family else []
-    return {"parent_model": "", "families": families} | {key: str(own or "") for key, own in fields.items()}
+    return {"parent_model": "", "families": families} | {key: str(text or "") for key, text in fields.items()}
 
 
 def _in_store(path: Path) -> tuple[str, float, int, Json]:

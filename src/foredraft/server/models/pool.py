@@ -144,7 +144,7 @@ class ModelPool:
     def _take_expired(self) -> list[LoadedModel]:
         with self._changed:
             expired = [own for own in self._loaded.values() if not own.holders and seconds_left(own) <= 0]
-            return [self._loaded.pop(own.listing) for own in expired]
+            return [self._loaded.pop(model.listing) for model in expired]
 
     def _load_for_waiting(self, listing: Listing) -> None:
         started = time.perf_counter()
@@ -165,7 +165,7 @@ class ModelPool:
             now = time.monotonic()
             recent = {own: entry for own, entry in self._failed.items() if now < entry[0] + _RETRY_SECONDS}
             self._failed = recent | {listing: (now, why)}
-            for ticket in [ticket for ticket, own in self._waiting.items() if own == listing]:
+            for ticket in [ticket for ticket, wanted in self._waiting.items() if wanted == listing]:
                 del self._waiting[ticket]
                 if ticket.set_running_or_notify_cancel():
                     ticket.set_exception(InputError(why))
@@ -177,7 +177,7 @@ class ModelPool:
                     if self._stopping or (wanted and wanted not in self._waiting.values()):
                         raise _Unwanted
                     going = self._in_the_way(needed)
-                    if not any(own.holders for own in going):
+                    if not any(model.holders for model in going):
                         break
                     self._leaving.update(going)
                     self._changed.wait()
@@ -190,11 +190,11 @@ class ModelPool:
 
     def _in_the_way(self, needed: Reservation) -> list[LoadedModel]:
         """The models to unload for this to fit: idle ones first, and of those the longest unused."""
-        others = [own for own in self._loaded.values() if own.memory.device == needed.device]
+        others = [model for model in self._loaded.values() if model.memory.device == needed.device]
         others.sort(
             key=lambda own: (own.holders > 0, own not in self._leaving, own.listing.named, own.last_used)
         )
-        excess, going = needed.size + sum(own.memory.size for own in others) - needed.budget, []
+        excess, going = needed.size + sum(model.memory.size for model in others) - needed.budget, []
         while excess > 0 and others:
             going.append(others.pop(0))
             excess -= going[-1].memory.size

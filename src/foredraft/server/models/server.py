@@ -48,7 +48,7 @@ class Server:
         # Busy threads take turns with the decode thread and the event loop, so few may work on large bodies.
         self._large_lane = anyio.CapacityLimiter(2)
         self._room = settings.max_queue
-        names = [name for own in settings.models for name in (own.model, own.draft) if name]
+        names = [name for model in settings.models for name in (model.model, model.draft) if name]
         folders = [os.path.dirname(os.path.abspath(name)) for name in names if os.path.exists(name)]
         self._folders = [HF_HUB_CACHE, *map(str, ollama.stores()), *folders]
         self.pool.start()
@@ -67,7 +67,7 @@ class Server:
             listing = (self.catalog.find(last) if last else None) or self.catalog.default
         if listing:
             return listing
-        names = [own.name for own in self.catalog.listings()]
+        names = [listing.name for listing in self.catalog.listings()]
         shown = [PurePath(own).name if os.path.exists(own) else own for own in names[:_MAX_NAMES_SHOWN]]
         there = ", ".join(shown + ["..."] * (len(shown) < len(names))) or "no model"
         if not name:

@@ -80,7 +80,7 @@ class _Grammar:
 
     def _add_calls(self, functions: Sequence[Function], most: int) -> None:
         form = self._form
-        ways = (f"{self._literal(own.name + form.middle)} {self._arguments(own)}" for own in functions)
+        ways = (f"{self._literal(tool.name + form.middle)} {self._arguments(tool)}" for tool in functions)
         self._rules["call"] = " | ".join(ways)
         more = f"({self._literal(form.joint)} call){{0,{most - 1}}}" if form.joint and most > 1 else ""
         self._rules["calls"] = f"{self._literal(form.lead)} call {more} {self._literal(form.end)}"

@@ -89,14 +89,14 @@ class RequestBuilder:
 
     def _rendered(self, query: Query) -> ChatPrompt:
         messages, arguments = query.messages or [], dict(query.template_arguments)
-        if max(len(messages), sum(len(own.get("tool_calls", ())) for own in messages)) > MAX_MESSAGES:
+        if max(len(messages), sum(len(turn.get("tool_calls", ())) for turn in messages)) > MAX_MESSAGES:
             # In the words of an overflow, on which an agent shortens its history.
             message = f"prompt is too long: it may have {MAX_MESSAGES:,} messages, and as many tool calls"
             raise ApiError(400, message, "messages", "context_length_exceeded")
         self.check_length(sum(map(text_length, messages)), "messages")
         if query.tools and query.tool_choice != "none":
-            listed = [own.definition() for own in query.tools if not own.deferred]
-            arguments.setdefault("tools", [{"type": "function", "function": own} for own in listed] or None)
+            listed = [tool.definition() for tool in query.tools if not tool.deferred]
+            arguments.setdefault("tools", [{"type": "function", "function": tool} for tool in listed] or None)
             if not query.ollama:  # or each question would cost an agent the cache of its last task
                 arguments.setdefault(KEEP_ALL, True)
         if self._engine.chat.refuses_effort(arguments):  # an agent sends the level of its own maker's models
@@ -235,4 +235,4 @@ def _callable(query: Query) -> list[Function]:
     allowed = names if query.allowed_tools is None else set(query.allowed_tools)
     if not allowed <= names or (query.tool_choice == "required" and not allowed):
         raise ApiError(400, "tool_choice asks for a call, and tools has no such function", "tool_choice")
-    return [own for own in query.tools if own.name in allowed and query.tool_choice != "none"]
+    return [tool for tool in query.tools if tool.name in allowed and query.tool_choice != "none"]
