@@ -30,8 +30,8 @@ _OLLAMA_SAMPLING = {
     "num_predict": "max_tokens",
 }
 # They tell Ollama how to load a model or how to draft, so they could not change a reply here.
-OLLAMA_LOADING = ("num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "use_mlock", "numa")
-OLLAMA_LOADING += ("low_vram", "f16_kv", "draft_num_predict")
+_OLLAMA_MEMORY = ("use_mmap", "use_mlock", "numa", "low_vram", "f16_kv")
+OLLAMA_LOADING = (*_OLLAMA_MEMORY, "num_batch", "num_gpu", "main_gpu", "num_thread", "draft_num_predict")
 
 
 def sampling_for(checkpoint: "Checkpoint", given: Mapping[str, Any], as_ollama: bool = False) -> Sampling:

@@ -274,7 +274,7 @@ def test_the_memory_of_open_requests_is_bounded_and_comes_back(server, gate, mon
     large = ASKED | {"user": "x" * 600_000}  # each byte of a body counts four times
     with in_a_thread(server.engine) as small, ThreadPoolExecutor() as pool:
         first = pool.submit(small.send, CHAT, large)
-        wait_for(lambda: small.metric("foredraft_choices"))
+        wait_for(lambda: server.engine.core.scheduler.running)  # /metrics would wait for the gate
         assert small.send(CHAT, large)[0] == 429
         quick = pool.submit(small.send, CHAT, ASKED)
         gate.set()

@@ -19,12 +19,12 @@ from foredraft.server.settings import NamedModel, ServerSettings
 
 @dataclass
 class ServedModelFlags(ModelFlags):
-    model: Annotated[  # type: ignore[assignment]
+    model: Annotated[
         list[str] | None, flag("Hub id, folder, GGUF file or Ollama name. May be repeated. Default: SmolLM2.")
-    ] = None
-    draft: Annotated[  # type: ignore[assignment]
+    ] = None  # type: ignore[assignment]
+    draft: Annotated[
         list[str] | None, flag("A head, a smaller model, mtp, auto or none: one for all, or one for each.")
-    ] = None
+    ] = None  # type: ignore[assignment]
     served_model_name: Annotated[
         list[str] | None, flag("Default: as --model. One for the last --model, or one for each.")
     ] = None
@@ -35,8 +35,8 @@ class ServedModelFlags(ModelFlags):
 
         models = self.model or ([] if self.on_demand else [DEFAULT_MODEL])
         drafts = self.draft or ["auto"] * len(models)
-        names: list[str | None] = [*(self.served_model_name or [None] * len(models))]
-        if not {len(drafts), len(names)} <= {len(models), min(len(models), 1)}:
+        names: list[str | None] = [*(self.served_model_name or ())]
+        if not {len(drafts), len(names) or len(models)} <= {len(models), min(len(models), 1)}:
             raise InputError("give --draft and --served-model-name with --model: once, or once for each")
         if self.chat_template and not models:
             raise InputError("--chat-template is for the models that --model names")

@@ -146,8 +146,8 @@ def _read_folder(folder: Path) -> TokenizerParts:
         raise InputError(f"{path} is truncated or damaged; download it again ({error})") from None
     config = read_settings(folder / "tokenizer_config.json")
     special = _special_tokens(read_settings(folder / "special_tokens_map.json")) | _special_tokens(config)
-    templates = (find_template(folder, config, name) for name in ("default", "tool_use"))
-    return TokenizerParts(pipeline, special, *templates)
+    template, tool_use = (find_template(folder, config, name) for name in ("default", "tool_use"))
+    return TokenizerParts(pipeline, special, template, tool_use)
 
 
 @lru_cache(maxsize=1)  # a draft model usually has the very same file

@@ -54,5 +54,5 @@ class _Reader:
             (image,) = open_images([part])
         except InputError:
             return False
-        self._pixels += image.width * image.height
+        self._pixels += int(image.width * image.height)
         return self._pixels <= MAX_PIXELS

@@ -89,8 +89,8 @@ class ResponseStream:
 
     def _submit(self, request: Request, take: Deliver) -> None:
         """`take` gets its outcomes on the event loop."""
-        deliver = partial(asyncio.get_running_loop().call_soon_threadsafe, take)
-        self._server.driver.add(self._writer.model, request, deliver)
+        loop, model = asyncio.get_running_loop(), self._writer.model
+        self._server.driver.add(model, request, lambda outcome: loop.call_soon_threadsafe(take, outcome))
 
     def _queue(self, choice: Choice, outcome: Chunk | BaseException) -> None:
         """A chunk is counted as it comes, since a slow client may leave many of them unsent."""
