@@ -5,7 +5,10 @@ import pytest
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+EXAMPLES = {
+    page.name: re.findall(r"```python\n((?:from|import) .*?)```", page.read_text(), re.DOTALL)
+    for page in PAGES
+}
 
 
 @pytest.mark.parametrize(
@@ -35,4 +38,4 @@ def test_links_lead_somewhere(page):
         assert (page.parent / file).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]

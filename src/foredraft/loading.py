@@ -78,19 +78,28 @@ def assemble(
     model: ModelName, draft: ModelName | Drafter | None, options: LoadOptions, captures: Sequence[int] = ()
 ) -> Parts:
     """`captures` are the states that the target keeps, unless a head chooses them."""
+
+    def attempt(options: LoadOptions) -> Parts:
+        with ExitStack() as resources:  # a load that fails gives back what it took
+            return _assemble(model, draft, options, captures, resources)
+
     try:
-        return _assemble(model, draft, options, captures)
+        return attempt(options)
     except BackendRefusal as refusal:
         if options.backend != "auto":
             raise
         # Only PyTorch can give a GPU to someone who named it.
         backend, said = ("torch", "PyTorch") if options.device else ("native", "the CPU")
         warnings.warn(f"{refusal}; using {said}", stacklevel=3)
-    return _assemble(model, draft, replace(options, backend=backend), captures)
+    return attempt(replace(options, backend=backend))
 
 
 def _assemble(
-    model: ModelName, draft: ModelName | Drafter | None, options: LoadOptions, captures: Sequence[int]
+    model: ModelName,
+    draft: ModelName | Drafter | None,
+    options: LoadOptions,
+    captures: Sequence[int],
+    resources: ExitStack,
 ) -> Parts:
     check_backend(options.backend)
     if not (draft is None or isinstance(draft, str | os.PathLike | Drafter)):
@@ -109,6 +118,10 @@ def _assemble(
         on_cpu = BackendOptions(device="cpu", threads=threads, progress=options.progress)
         job = Job(main.description, on_cpu, torch_only)
         draft_backend = choose_backend(job).open(job)
+    for used in {backend, draft_backend}:
+        resources.callback(used.close)
+    if store:
+        resources.callback(store.close)
     lookups = _lookups(main.tokenizer, options, cache_dir)
 
     described = backend.describe(main)
@@ -141,11 +154,6 @@ def _assemble(
     setup = Setup(
         main.name, name, backend.name, described.weight_format, backend.device_name, backend.isa, threads
     )
-    resources = ExitStack()
-    for used in {backend, draft_backend}:
-        resources.callback(used.close)
-    if store:
-        resources.callback(store.close)
     survives_fork = backend.name == draft_backend.name == "native"
     return Parts(
         main,
@@ -154,7 +162,7 @@ def _assemble(
         setup,
         described.image_reader(),
         survives_fork,
-        resources,
+        resources.pop_all(),
         described.context_length,
     )
 

@@ -8,7 +8,7 @@
 #define MS_WIN64
 #define NT_THREADS
 #define HAVE_DECLSPEC_DLL
-#define HAVE_SSIZE_T
+#define HAVE_SSIZE_T 1
 #define HAVE_WCHAR_H
 #define Py_ENABLE_SHARED
 #define ALIGNOF_LONG 4

@@ -134,6 +134,12 @@ def test_no_chat_is_too_long_for_ollamas_routes_but_the_other_apis_say_so(server
     assert server.ollama.generate("plain", "Hi", context=[9] * 3000, options=options).prompt_eval_count < 2048
 
 
+def test_a_count_may_be_written_as_a_float(server):
+    status, reply = post(server, "/api/generate", model="plain", prompt="Hi", options={"num_predict": 3.0})
+    assert status == 200 and reply["eval_count"] <= 3
+    assert post(server, "/api/generate", model="plain", prompt="Hi", options={"num_predict": 3.5})[0] == 400
+
+
 def test_a_reply_runs_past_num_ctx_unless_shift_is_off(server):
     asked = {"model": "plain", "prompt": "Hi", "raw": True}
     asked["options"] = {"num_ctx": 20, "ignore_eos": True}

@@ -144,8 +144,9 @@ def main(seed, count, scratch, files):
     if sys.platform == "linux":
         import resource
 
+        # A model and its head each reserve 512 MB of addresses, however small they are.
         used = int(Path("/proc/self/statm").read_text(encoding="ascii").split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + 2**30,) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**31,) * 2)
     for number in range(int(count)):
         model, head, original = originals[number % len(originals)]
         data, done = original.damaged(random.Random(f"{seed} {number}"))

@@ -57,5 +57,6 @@ def scripting(engine, end_token, **settings):
     with pytest.MonkeyPatch.context() as patch, in_a_thread(engine, name="m", **settings) as server:
         patch.setattr(engine.core, "add", start)
         patch.setattr(Sampler, "choose", choose)
+        patch.setattr("foredraft.decoding.core.await_scores", lambda *_: {})  # it would choose greedily
         server.says, server.engine, server.requests = says, engine, []
         yield server

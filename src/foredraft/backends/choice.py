@@ -67,7 +67,7 @@ def _needs_transformers(job: Job) -> str | None:
     may_see = has_modules(*_TORCH_MODULES) and not (model.is_converted or options.weights in WEIGHT_FORMATS)
     if model.config.get("vision_config") and not has_causal_images(model.config) and may_see:
         return "a model whose images' tokens see each other"
-    if not model.source.gguf and (problem := unimplemented(model.config, model.name)):
+    if problem := unimplemented(model.config, model.name):
         return f"this model ({problem})"
     if job.torch_only_draft:
         return job.torch_only_draft

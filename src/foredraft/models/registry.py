@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from foredraft.checkpoints.gguf.layout import HEADER_KEYS
 from foredraft.errors import InputError
 from foredraft.models import gemma3, gemma4, gpt_oss, llama, phi3, qwen3_5, qwen3_moe, smollm3
 from foredraft.models.family import Family, ModelConfig
@@ -54,7 +55,9 @@ def read_config(values: Mapping[str, Any], name: str) -> ModelConfig:
 
 
 def unimplemented(values: Mapping[str, Any], name: str) -> str | None:
-    """Why its family refuses a config that transformers may still run."""
+    """Why its family refuses a config that transformers may still run. A GGUF file has no such config."""
+    if HEADER_KEYS in text_config(values):
+        return None
     try:
         with warnings.catch_warnings(action="ignore"):
             read_config(values, name)

@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from foredraft.checkpoints.checkpoint import Description
 from foredraft.defaults import OLLAMA_LOADING
 from foredraft.server.apis import history
 from foredraft.server.apis.chat import AnyTool, ToolCall, functions_of
@@ -26,7 +27,7 @@ from foredraft.server.apis.ollama_models import OllamaModelBody, timestamp
 from foredraft.server.apis.writer import Event, Writer
 from foredraft.server.http.encoding import json_pieces
 from foredraft.server.http.failures import ApiError
-from foredraft.server.models.listing import Listing, open_listed
+from foredraft.server.models.listing import Listing
 from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.models.server import Server
 from foredraft.server.replies.choices import Choice, ChoiceDelta, ScoredToken, text_of
@@ -47,6 +48,14 @@ class OllamaOptions(SamplingFields):
     num_predict: TokenLimit = None
     num_ctx: Annotated[int, Field(ge=-1)] = 0
     stop: Stop | Stops | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_floats(cls, data: Any) -> Any:
+        """Ollama reads every number as a float, so its clients may send 40.0 for a count."""
+        if type(data) is not dict:
+            return data
+        return {key: int(x) if type(x) is float and x.is_integer() else x for key, x in data.items()}
 
 
 class OllamaMessage(Part):
@@ -93,7 +102,7 @@ class OllamaBody(QueryBody, OllamaModelBody):
             return None
         server.pool.unload(listing)
         if server.fallback:
-            open_listed(listing)  # raises for a model that only the fallback runs, which must stop it
+            Description(listing.place)  # raises for a model that only the fallback runs, which must stop it
         return self.done(listing.name, "unload")
 
     def done(self, name: str, reason: str) -> Json:

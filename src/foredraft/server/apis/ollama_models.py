@@ -12,11 +12,11 @@ from fastapi import FastAPI, Request
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from foredraft import __version__
-from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.checkpoints.ollama import Modelfile
 from foredraft.models.registry import text_config
 from foredraft.server.apis.fields import Body
-from foredraft.server.models.listing import Listing, details_of, open_listed, parameter_count
+from foredraft.server.models.listing import Listing, details_of, parameter_count
 from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.models.pool import seconds_left
 from foredraft.server.models.server import Server
@@ -63,7 +63,7 @@ class OllamaShowBody(OllamaModelBody):
 
 @lru_cache(maxsize=64)  # clients ask before every chat, and a tokenizer takes a second to build
 def _shown_from_disk(listing: Listing) -> Json:
-    checkpoint = Checkpoint(described := open_listed(listing))
+    checkpoint = Checkpoint(described := Description(listing.place))
     context = text_config(described.config).get("max_position_embeddings")
     sees = bool(described.config.get("vision_config")) and not described.source.gguf
     return _shown(listing, checkpoint, ChatPrompter(checkpoint.tokenizer.render_chat), context, sees)

@@ -64,16 +64,6 @@ def hub_listing(model: LocalModel) -> Listing | None:
     return Listing(model.name, str(place), _digest(str(place)), place.stat().st_mtime, model.size, details)
 
 
-def open_listed(listing: Listing) -> Description:
-    """An embedding model may have a language model's architecture. Ollama too tells it by this key."""
-    described = Description(listing.place)
-    if (gguf := described.source.gguf) and not listing.named:
-        metadata = gguf.header.metadata
-        if metadata.get(f"{metadata['general.architecture']}.pooling_type"):
-            raise InputError("it is an embedding model")
-    return described
-
-
 def parameter_count(described: Description) -> int:
     tensors = list_tensors(described.source) if has_safetensors(described.source) else []
     return sum(math.prod(tensor.shape) for tensor in tensors)

@@ -13,7 +13,7 @@ from foredraft.footprint import Footprint
 from foredraft.loading import LoadOptions, assemble
 from foredraft.server.http.request_log import log
 from foredraft.server.models.budget import Budget, Reservation
-from foredraft.server.models.listing import Listing, named_listing, open_listed
+from foredraft.server.models.listing import Listing, named_listing
 from foredraft.server.models.loaded_model import LoadedModel
 from foredraft.server.settings import NamedModel, ServerSettings
 
@@ -38,7 +38,7 @@ class Loader:
         return LoadedModel(listing, engine, memory, self._settings)
 
     def load(self, listing: Listing, make_room: MakeRoom) -> LoadedModel:
-        described = open_listed(listing) if self._settings.has_several_models else None
+        described = Description(listing.place) if self._settings.has_several_models else None
         own: dict[str, Any] = {"progress": log.info, "downloads": False}
         if not listing.named:
             own["chat_template"] = None  # it was written for another model

@@ -50,7 +50,7 @@ def _accumulate(
     count: tl.tensor, TILES: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Every tile of rows takes a product of the same shape, and so the same instructions."""
-    updated = ()
+    updated: tl.tuple = ()
     for tile in tl.static_range(TILES):
         real = (lane + tile * ROW_TILE < count)[None, :]
         inputs = tl.load(x + tile * ROW_TILE * x_stride, mask & real, 0.0)
