@@ -150,6 +150,32 @@ def test_smollm2_is_close_to_transformers(prompts):
         assert (expected.exp() * (expected - got)).sum(-1).mean() < most
 
 
+@pytest.mark.slow
+def test_smollm3_gives_transformers_ids_and_logits():
+    """transformers reads our reply, so its likeliest tokens are those that it would have written."""
+    name, direct = "HuggingFaceTB/SmolLM3-3B", {"enable_thinking": False}
+    tokenizer, texts, logits = transformers.AutoTokenizer.from_pretrained(name), [], {}
+    with Engine.load(name, "none", weights="bf16") as engine:
+        for messages in PROMPTS[:2]:
+            ids = engine.encode(messages, direct)
+            assert (
+                ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True, **direct).input_ids
+            )
+            texts.append((ids, engine.generate(ids, Sampling(0, max_tokens=32)).token_ids))
+    for weights in ("bf16", "q8"):
+        with Engine.load(name, weights=weights) as engine:
+            logits[weights] = np.concatenate([prefill_logits(engine.target, a + b) for a, b in texts])
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    references = [reference_logits(model, prompt + reply) for prompt, reply in texts]
+    for (prompt, reply), reference in zip(texts, references, strict=True):
+        assert reference[len(prompt) - 1 : -1].argmax(-1).tolist() == reply
+    expected = torch.tensor(np.concatenate(references)).log_softmax(-1)
+    for weights, most in (("bf16", 0.001), ("q8", 0.005)):
+        divergence = (expected.exp() * (expected - torch.tensor(logits[weights]).log_softmax(-1))).sum(-1)
+        print(f"{weights}: mean KL {divergence.mean():.2g} over {len(divergence)} positions")
+        assert divergence.mean() < most
+
+
 def test_chat_text_matches_transformers():
     messages = [{"role": "system", "content": "Be <b>brief</b> & 123."}, *PROMPTS[3]]
     text = transformers.AutoTokenizer.from_pretrained(SMALL).apply_chat_template(
