@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import sys
 import unicodedata
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -21,7 +20,7 @@ _COLUMN_NAME = re.compile(r"[^\W\d][\w .-]{0,30}(?<!\.)")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
-csv.field_size_limit(sys.maxsize)  # the whole file is in memory already
+csv.field_size_limit(2**31 - 1)  # the file is in memory already, and Windows takes no larger number
 
 
 @dataclass(frozen=True)
