@@ -6,7 +6,7 @@ from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
-    page.name: re.findall(r"```python\n((?:from|import) .*?)```", page.read_text(), re.DOTALL)
+    page.name: re.findall(r"```python\n((?:from|import) .*?)```", page.read_text("utf-8"), re.DOTALL)
     for page in PAGES
 }
 
@@ -34,8 +34,8 @@ def test_the_example_drafter():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w/.-]+)(?:#([\w-]+))?\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\(([\w/.-]+)(?:#([\w-]+))?\)", page.read_text("utf-8")):
         assert (page.parent / file).exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]

@@ -1,7 +1,6 @@
 """Prefixes on disk. Whatever happens to the folder, a reply has the bits of a cold run."""
 
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -177,6 +176,7 @@ def test_the_least_recently_used_go_first_and_a_prompt_loses_its_end_first(model
 
 
 def test_a_full_disk_and_a_deleted_folder_stop_nothing(model, cold, tmp_path):
+    resource = pytest.importorskip("resource")
     engine, limits = load(model, folder := tmp_path / "cache"), resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.warns(UserWarning, match="not being saved"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))  # writes fail part of the way

@@ -265,11 +265,12 @@ def test_replicas_open_nothing_that_the_key_does_not_guard(server):
     own = psutil.Process(server.process.pid)
     family = [process for process in (own, *own.children(recursive=True)) if process.status() != "zombie"]
     listening = [
-        one.laddr for process in family for one in process.net_connections() if one.status == "LISTEN"
+        (process.name(), ip_address(one.laddr.ip.removeprefix("::ffff:")))
+        for process in family
+        for one in process.net_connections()
+        if one.status == "LISTEN"
     ]
-    assert len(listening) > 3 and all(
-        ip_address(ip.removeprefix("::ffff:")).is_loopback for ip, _ in listening
-    )
+    assert len(listening) > 3 and [(name, ip) for name, ip in listening if not ip.is_loopback] == []
 
     # This network has only loopback, so any packet or lookup meant for another host would be counted here.
     names, counts = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])

@@ -21,12 +21,22 @@ from foredraft.server.settings import MAX_FINISHING_SECONDS, SHARED_MEMORY, Name
 
 
 class _Replica:
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, loopback_only: bool) -> None:
+        if loopback_only:
+            _keep_grpc_on_loopback()
         self._server = Server(settings, progress=log.info)
         prepare_process()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._server)
+
+
+def _keep_grpc_on_loopback() -> None:
+    """Once a replica is made, Ray Serve opens a gRPC port for it on every interface, whatever is set."""
+    from ray.serve._private import replica
+
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(server, "127.0.0.1:0")
 
 
 def serve_replicas(
@@ -83,7 +93,7 @@ def serve_replicas(
     stopping = threading.Event()
     try:
         serve.start(http_options={"host": listening[0], "port": listening[1]})
-        serve.run(deployment.bind(each), name="foredraft")
+        serve.run(deployment.bind(each, cluster is None), name="foredraft")
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: stopping.set())
         ready()
