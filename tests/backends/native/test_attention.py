@@ -35,6 +35,7 @@ def run(cache, batch, record, *arrays, threads=1):
     out = record(*inputs)
     for value, array in zip(inputs, arrays, strict=True):
         value.buffer[: len(array)] = array
+    cache.commit_through(cache.pages - 1)
     recording.run(batch)
     return out.buffer[: len(batch.tokens)].copy() if out else None
 
