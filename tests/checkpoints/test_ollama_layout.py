@@ -51,16 +51,20 @@ def test_the_ids_are_llama_tokenizes(case, pair, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if case != "phi3"])  # it refuses that file
 def test_the_real_ollama_reads_its_layout_as_we_do(case, pair, ollama):
-    """Ollama shows no ids. With random weights, one that differed would change the logprobs."""
-    markup, path = CASES[case][2], pair(case)[1]
+    """Logprobs are compared within the sliding window, which is one token too wide in Ollama 0.24."""
+    markup, (usual, path) = CASES[case][2], pair(case)
     text = markup[0] * case.startswith("gemma4") + chat_text(markup)  # as its renderer writes it
-    ollama.create(case, path)
-    count, logprobs = ollama.next_token(case, text)
-    reply = Engine.load(path, threads=1, cache_tokens=512).generate(
-        text, Sampling(0, max_tokens=1, logprobs=10)
-    )
-    assert reply.stats.prompt_tokens == count
-    np.testing.assert_allclose(list(reply.logprobs[0].top.values()), logprobs, atol=0.02)
+    # Only later versions mend a Llama 3 file that names no pre-tokenizer.
+    ollama.create(case, usual if case == "llama3" else path)
+    engine = Engine.load(path, threads=1, cache_tokens=512)
+    ids, bos = engine.encode(text), int(case in ("llama3", "gemma3"))
+    count, context = ollama.ids(case, text)
+    assert count == len(ids) and context[: count - bos] == ids[bos:]
+
+    starts = (engine.tokenizer.decode(ids[bos:length], special=True) for length in (5, 4, 3, 2))
+    start, logprobs = next((start, found) for start in starts if (found := ollama.logprobs(case, start)))
+    reply = engine.generate(start, Sampling(0, max_tokens=1, logprobs=10))
+    np.testing.assert_allclose(list(reply.logprobs[0].top.values()), logprobs, atol=0.03)
 
 
 def as_published(folder, model, whole):

@@ -1,4 +1,4 @@
-"""Against the real `ollama` program, from LLAMA_CPP_BIN or the PATH. These tests skip without it."""
+"""Against the real `ollama` program, from OLLAMA_BIN or the PATH. These tests skip without it."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from support import user
 from support.ollama_store import own_stores, tiny_gguf
 from support.serving import in_a_thread, wait_for
 
-PROGRAM = shutil.which("ollama", path=os.environ.get("LLAMA_CPP_BIN"))
+PROGRAM = shutil.which("ollama", path=os.environ.get("OLLAMA_BIN"))
 pytestmark = pytest.mark.skipif(not PROGRAM, reason="needs ollama")
 
 CLERK = """
@@ -58,7 +58,10 @@ def theirs(tmp_path_factory):
         with subprocess.Popen([PROGRAM, "serve"], env=environment) as process:
             try:
                 wait_for(answers)
-                for name, keys, rest in (("clerk", {}, CLERK), ("embedder", {"llama.pooling_type": 1}, "")):
+                for name, keys, rest in (
+                    ("clerk", {"general.file_type": 0}, CLERK),
+                    ("embedder", {"llama.pooling_type": 1}, ""),
+                ):
                     (own := folder / name).mkdir()
                     (own / "Modelfile").write_text(f"FROM {tiny_gguf(own, keys)}\n{rest}", encoding="utf-8")
                     run(url, "create", name, "-f", own / "Modelfile")

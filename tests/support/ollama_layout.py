@@ -153,7 +153,7 @@ MXFP4 = {"kinds": {"exps.weight": "MXFP4"}, "hidden_size": 96, "intermediate_siz
 # For each case: its family or variant, settings, markup, llama.cpp's tokenizer keys, and Ollama's changes.
 CASES = {
     "llama3": ("llama", {}, LLAMA_3, {"pre": "llama-bpe"}, llama),
-    "qwen2": ("qwen2", {}, CHATML, {"pre": "qwen2"}, llama),
+    "qwen2": ("qwen2", {}, CHATML, {"pre": "default"}, llama),
     "qwen3": ("qwen3", {}, CHATML, {"pre": "qwen2"}, llama),
     "qwen3-moe": ("qwen3-moe", {}, CHATML, {"pre": "qwen2"}, qwen3_moe),
     "qwen3.5": ("qwen3.5", {}, CHATML, {"pre": "qwen35"}, qwen3_5),

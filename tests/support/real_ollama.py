@@ -27,15 +27,20 @@ class Ollama:
         done = subprocess.run(command, env=self.environment, capture_output=True, text=True, errors="replace")
         assert done.returncode == 0, done.stderr[-500:]
 
-    def next_token(self, name, text):
-        """The number of tokens in the raw prompt, and the logprobs of the ten likeliest after it."""
+    def ids(self, name, text):
+        """How many tokens the model reads for the text, and their ids, which lack an added BOS."""
+        reply = self._generate(name, text, template="{{ .Prompt }}")
+        return reply["prompt_eval_count"], reply["context"]
+
+    def logprobs(self, name, text):
+        """Of the ten likeliest next tokens. There are none if the best is only part of a character."""
+        reply = self._generate(name, text, raw=True, logprobs=True, top_logprobs=10)
+        return [one["logprob"] for first in reply.get("logprobs", ()) for one in first["top_logprobs"]]
+
+    def _generate(self, name, text, **fields):
         options = {"num_predict": 1, "temperature": 0, "num_thread": 1, "num_ctx": 512}
-        asked = {"model": name, "prompt": text, "raw": True, "stream": False, "keep_alive": 0}
-        reply = self.client.post(
-            "/api/generate", json=asked | {"options": options, "logprobs": True, "top_logprobs": 10}
-        ).json()
-        assert reply.get("logprobs"), reply
-        return reply["prompt_eval_count"], [one["logprob"] for one in reply["logprobs"][0]["top_logprobs"]]
+        asked = {"model": name, "prompt": text, "stream": False, "keep_alive": 0, "options": options}
+        return self.client.post("/api/generate", json=asked | fields).raise_for_status().json()
 
 
 @contextlib.contextmanager

@@ -148,7 +148,7 @@ LLAMA = _llama_style(
 )
 QWEN2 = _llama_style(
     ["qwen2"],
-    gguf={"qwen2": GgufLayout("qwen2", tokenizer={"pre": "qwen2"})},
+    gguf={"qwen2": GgufLayout("qwen2")},
     siblings=[KnownSibling((151936, 152064), 2048, "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-0.5B")],
 )
 QWEN3 = _llama_style(
