@@ -112,7 +112,7 @@ def main(
                 path,
                 json.dumps({"format_version": FORMAT_VERSION, "setup": setup, **result}, indent=1).encode(),
             )
-        print(f"{path}:\n{path.read_text()}", flush=True)
+        print(f"{path}:\n{path.read_text('utf-8')}", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from benchmarks.common import (
 from foredraft import Engine, Sampling, Speculation
 
 GREEDY = Sampling(0, max_tokens=128)
-RENAMED_FILE = Path(__file__).with_name("inventory.txt").read_text()
+RENAMED_FILE = Path(__file__).with_name("inventory.txt").read_text("utf-8")
 RENAME = (
     f"```python\n{RENAMED_FILE}```\n\n"
     "Rewrite this whole file with the function `total_value` renamed to `stock_worth` everywhere. "

@@ -33,7 +33,7 @@ def in_new_process(function: Callable[..., Result], *arguments: object) -> Resul
 
 def _peak_gb() -> float:
     (line,) = (
-        line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM")
+        line for line in Path("/proc/self/status").read_text("utf-8").splitlines() if line.startswith("VmHWM")
     )
     return int(line.split()[1]) * 1024 / 1e9
 

@@ -54,7 +54,7 @@ def test_a_fault_fails_the_test_that_guards_against_it(tmp_path, fault):
 
     (file, right, wrong, test), report = FAULTS[fault], tmp_path / "report.xml"
     path = shutil.copytree(Path(foredraft.__file__).parent, tmp_path / "foredraft") / file
-    assert path.read_text().count(right) == 1 and not failures()
-    path.write_text(path.read_text().replace(right, wrong))
+    assert path.read_text("utf-8").count(right) == 1 and not failures()
+    path.write_text(path.read_text("utf-8").replace(right, wrong))
     (message,) = failures()
     assert message.startswith(("assert", "AssertionError"))

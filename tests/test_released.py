@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from support import PLAIN, ROOT, make_checkpoint, need
+from support import PLAIN, ROOT, make_checkpoint, need, need_program
 from support.answer_files import answers, write
 from support.commands import run, run_here
 from support.serving import in_a_thread, wait_for
@@ -26,6 +26,7 @@ CHAIN = Speculation("fixed", depth=3, ngram=False)
 
 @cache
 def released_text(*paths):
+    need_program("git", "Git")
     shown = subprocess.run(
         ["git", "show", *(f"{RELEASES[LATEST]}:{path}" for path in paths)], cwd=ROOT, capture_output=True
     )
@@ -216,7 +217,7 @@ def test_a_released_benchmark_result_is_shown_and_has_todays_keys(released, tiny
     write(tmp_path / "in.txt", "one")
     command = ("bench", "--model", tiny, "--threads", 1, "--prompts", tmp_path / "in.txt", "--json")
     assert released(*command, tmp_path / "then.json").wait() == 0
-    then, now = json.loads((tmp_path / "then.json").read_text()), json.loads(run(*command).stdout)
+    then, now = json.loads((tmp_path / "then.json").read_text("utf-8")), json.loads(run(*command).stdout)
     assert report.table(then).row_count == 2 and report.plot(then, ".png").startswith(b"\x89PNG")
     assert paths(then) <= paths(now) and paths(then["prompts"][0]) <= paths(now["prompts"][0])
 

@@ -35,7 +35,7 @@ def test_configs_however_they_were_saved(tmp_path, family, encoding):
     edit_config(tmp_path, "generation_config.json", eos_token_id=[2, 40])
     expected = Engine.load(tmp_path).generate(user("hi"), GREEDY).token_ids
     for path in tmp_path.glob("*.json"):
-        values = json.loads(path.read_text())
+        values = json.loads(path.read_text("utf-8"))
         text = json.dumps(shouted(values) if "config" in path.name else values, indent=1)
         path.write_bytes(f"\n{text}\n\n".replace("\n", "\r\n").encode(encoding))
     engine = Engine.load(tmp_path)

@@ -202,7 +202,7 @@ def test_published_vocabularies_give_their_expected_ids(name):
         pytest.skip("needs the sample vocabularies")
     pipeline = Vocabulary(read_header(path, name)).pipeline()
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
+    for text, line in zip(texts, Path(f"{path}.out").read_text("utf-8").splitlines(), strict=True):
         ids = list(map(int, line.split()))
         assert pipeline.encode(text, add_special_tokens=False).ids == ids
         # The tokenizers library takes DeepSeek's added token "ü" for a byte, whichever file it comes from.

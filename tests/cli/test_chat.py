@@ -44,7 +44,7 @@ class Terminal:
 
     def messages(self):
         self.type("/save seen.json\r", "Saved")
-        return json.loads((self.folder / "seen.json").read_text())["messages"]
+        return json.loads((self.folder / "seen.json").read_text("utf-8"))["messages"]
 
     def questions(self):
         return [message["content"] for message in self.messages() if message["role"] == "user"]
@@ -163,7 +163,7 @@ def test_a_system_message_and_a_file_are_saved_and_loaded(chat):
     ]
     chat.type("/save my notes.txt\r", "not a saved chat")
     chat.type("/save ~/chat.json\r", "Saved 2")
-    assert json.loads((chat.folder / "chat.json").read_text())["format_version"] == 1
+    assert json.loads((chat.folder / "chat.json").read_text("utf-8"))["format_version"] == 1
     chat.type("/system Another.\r", "Another")
     chat.type("/clear\r", "again")
     chat.type("/load chat.json\r", "Loaded 2")

@@ -89,7 +89,7 @@ def test_bench_saves_its_result_with_the_hardware(tiny, tmp_path):
         "--ignore-eos",
         *files,
     )
-    result = json.loads((tmp_path / "out.json").read_text())
+    result = json.loads((tmp_path / "out.json").read_text("utf-8"))
     assert "[red]$a^$" in done.stdout and list(result["tasks"]) == ["[red]$a^$", "b"]
     assert result["format_version"] == 1 and result["setup"]["cpu"] and result["overall"]["same_text"] == 2
     seconds = {

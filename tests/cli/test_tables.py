@@ -61,7 +61,7 @@ def test_every_layout_gives_the_same_prompts(tmp_path, layout, separator):
     ],
 )
 def test_typed_tables_and_json_lines_fill_the_template(tmp_path, text):
-    (tmp_path / "stdin").write_text(text)
+    (tmp_path / "stdin").write_text(text, "utf-8", newline="")
     (record,) = read_entries(tmp_path / "stdin", TEMPLATE)
     assert (record.messages, record.options) == (user('Classify: "A" one'), {})
 
@@ -115,7 +115,7 @@ def test_a_template_takes_any_name_and_literal_braces(template, prompt):
     ],
 )
 def test_a_bad_table_is_named_before_the_model_loads(tmp_path, name, text, template, cause):
-    (tmp_path / name).write_text(text)
+    (tmp_path / name).write_text(text, "utf-8", newline="")
     flags = ("--input", tmp_path / name, *(("--template", template) if template else ()))
     assert cause in run_here("generate", "--model", "/not/loaded", *flags, status=2).stderr
 
@@ -138,7 +138,9 @@ def test_skipped_lines_are_named():
 
 
 def test_a_bad_row_is_that_rows_error(tmp_path):
-    (tmp_path / "a.csv").write_text('id,review\n1,"two\nlines"\n2,stray, comma\n3,\n4,fine')
+    (tmp_path / "a.csv").write_text(
+        'id,review\n1,"two\nlines"\n2,stray, comma\n3,\n4,fine', "utf-8", newline=""
+    )
     entries = read_entries(tmp_path / "a.csv", TEMPLATE)
     assert [isinstance(entry, BadRecord) for entry in entries] == [False, True, True, False]
     assert "line 4: more cells" in entries[1].problem and 'line 5: "review" is empty' in entries[2].problem
@@ -164,7 +166,9 @@ def test_options_may_be_typed_as_text(tiny, tmp_path):
 
 
 def test_a_doubtful_number_or_row_is_named(tiny, tmp_path):
-    (tmp_path / "a.csv").write_text("Prompt;Max Tokens;seed\na;1.000;\nb;\uff12;1\xa0000\nc;n/a;\n")
+    (tmp_path / "a.csv").write_text(
+        "Prompt;Max Tokens;seed\na;1.000;\nb;\uff12;1\xa0000\nc;n/a;\n", "utf-8", newline=""
+    )
     command = ("generate", "--model", tiny, "--input", tmp_path / "a.csv")
     found = {answer["id"]: answer for answer in map(json.loads, run_here(*command).stdout.split("\n")[:-1])}
     assert (
@@ -179,7 +183,7 @@ def test_a_table_of_answers_is_in_input_order_and_resumes(tiny, tmp_path):
     source, output, journal = (tmp_path / name for name in ("in.csv", "out.csv", "out.csv.jsonl"))
     patterns = ["x{40}", r"=1\+1", "(", "é"]
     rows = [["prompt", "regex", "reply"], *([f"@{at}", regex, "-5"] for at, regex in enumerate(patterns))]
-    source.write_text(saved(rows))
+    source.write_text(saved(rows), "utf-8", newline="")
     command = ("generate", "--model", tiny, "--input", source, "--output", output, "--keep-columns")
     run_here(*command, "--policy", "off")
     assert answers(journal)[-1]["input"] == {"prompt": "@0", "regex": "x{40}", "reply": "-5"}  # the slowest
@@ -198,7 +202,7 @@ def test_a_table_of_answers_is_in_input_order_and_resumes(tiny, tmp_path):
     journal.unlink()
     assert "name another --output" in run_here(*command, status=2).stderr and output.read_bytes() == whole
 
-    source.write_text(saved(rows[:2]))
+    source.write_text(saved(rows[:2]), "utf-8", newline="")
     done = run_here(*command[:5], "--csv", "--fail-on-error")
     assert opened(done.stdout) == [["id", "reply", "finish_reason", "error"], ["1", "x" * 40, "stop", ""]]
 

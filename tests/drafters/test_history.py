@@ -126,7 +126,7 @@ def on_disk(folder, encode=lambda text: [1]):
 
 def test_history_survives_a_restart_for_its_own_tenant_and_tokenizer(tmp_path):
     on_disk(tmp_path).ask(TEXT[:9], TEXT[9:60], tenant=2**127 + 1)
-    assert (tmp_path / FILE_NAME).stat().st_mode & 0o777 == 0o600
+    assert sys.platform == "win32" or (tmp_path / FILE_NAME).stat().st_mode & 0o777 == 0o600
     assert not on_disk(tmp_path, lambda text: [2]).ask(TEXT[:9], TEXT[9:60], tenant=2**127 + 1).drafted
     assert not on_disk(tmp_path).ask(TEXT[:9], TEXT[9:60]).drafted
     assert on_disk(tmp_path).ask(TEXT[:9], TEXT[9:60], tenant=2**127 + 1).accepted > 40
@@ -167,10 +167,11 @@ def test_a_busy_file_costs_one_warning_and_is_kept(tmp_path):
 
 
 WRITER = """
-import itertools, pathlib, resource, sys, numpy
+import itertools, pathlib, sys, numpy
 from foredraft.drafters.history_file import HistoryFile
 file = HistoryFile(pathlib.Path(sys.argv[1]), lambda text: [1])
 if sys.argv[2] == "full":
+    import resource
     resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 for count in itertools.count():
     file.append(0, numpy.full(999, count, numpy.int32), 10**5)
@@ -181,10 +182,12 @@ for count in itertools.count():
 
 @pytest.mark.parametrize("disk", ["roomy", "full"])
 def test_two_writers_that_are_killed_leave_only_whole_texts(tmp_path, disk):
+    if disk == "full":
+        pytest.importorskip("resource")
     command = [sys.executable, "-c", WRITER, tmp_path, disk]
     writers = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
     try:
-        assert [writer.stdout.readline() for writer in writers] == [b"going\n"] * 2
+        assert [writer.stdout.readline().strip() for writer in writers] == [b"going"] * 2
     finally:
         for writer in writers:
             writer.kill()

@@ -168,7 +168,7 @@ def test_the_draft_models_limits_hold_however_long_the_spelling(
 
 def permute_ids(folder):
     """Makes the same model with its ordinary tokens renumbered."""
-    description = json.loads((folder / "tokenizer.json").read_text())
+    description = json.loads((folder / "tokenizer.json").read_text("utf-8"))
     vocabulary, added = description["model"]["vocab"], len(description["added_tokens"])
     old_ids = [
         *range(added),

@@ -105,7 +105,7 @@ def test_norm_flags_are_exported_or_refused(deep, tmp_path, flag):
     assert export_head(head, deep[0], "speculators", tmp_path / "speculators")[1] == 0
     if flag in ("fc_norm", "norm_output"):
         assert export_head(head, deep[0], "specforge", tmp_path / "specforge")[1] == 0
-        assert json.loads((tmp_path / "specforge/config.json").read_text())[flag]
+        assert json.loads((tmp_path / "specforge/config.json").read_text("utf-8"))[flag]
     else:
         with pytest.raises(InputError, match=f"cannot describe a head with {flag}"):
             export_head(head, deep[0], "specforge", tmp_path / "specforge")
@@ -117,7 +117,9 @@ def test_layouts_round_trip(deep, tmp_path):
     head = save_head(tmp_path / "head", tensors, "modelopt", [1, 3, 6])
     export_head(head, deep[0], "specforge", tmp_path / "there")
     export_head(tmp_path / "there", deep[0], "speculators", tmp_path / "back")
-    there, back = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("there", "back"))
+    there, back = (
+        json.loads((tmp_path / name / "config.json").read_text("utf-8")) for name in ("there", "back")
+    )
     assert "norm_output" not in there and not back["norm_output"]
     assert there["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [0, 2, 5]
     assert back["eagle_aux_hidden_state_layer_ids"] == [1, 3, 6]
@@ -221,7 +223,7 @@ def test_nothing_is_overwritten_unasked(deep, tmp_path):
     with pytest.raises(InputError, match="--overwrite"):
         export_head(head, deep[0], "specforge", out)
     export_head(head, deep[0], "specforge", out, overwrite=True)
-    assert (out / "notes.txt").read_text() == "mine"
+    assert (out / "notes.txt").read_text("utf-8") == "mine"
     with pytest.raises(InputError, match="holds a model"):
         export_head(head, deep[0], "specforge", deep[0], overwrite=True)
     with pytest.raises(InputError, match="not an EAGLE-3 head"):

@@ -116,7 +116,7 @@ def test_gemma3_keeps_the_guarantee(tmp_path, temperature):
 def test_configs_load_however_they_were_saved(tiny, tiny_copy, encoding):
     for path in tiny_copy.glob("*.json"):
         path.write_bytes(
-            json.dumps(json.loads(path.read_text()), indent=1).replace("\n", "\r\n").encode(encoding)
+            json.dumps(json.loads(path.read_text("utf-8")), indent=1).replace("\n", "\r\n").encode(encoding)
         )
     replies = [Engine.load(folder).generate("hi", Sampling(0, max_tokens=8)) for folder in (tiny, tiny_copy)]
     assert replies[0].token_ids == replies[1].token_ids

@@ -3,6 +3,7 @@
 import json
 
 import anthropic
+import httpx2
 import ollama
 import openai
 import pydantic
@@ -32,7 +33,8 @@ class Place(pydantic.BaseModel):
 
 def with_clients(server):
     options = {"base_url": server.url, "api_key": KEY, "max_retries": 0, "_strict_response_validation": True}
-    server.anthropic = anthropic.Anthropic(**options)
+    # Its own HTTP client sets socket options that Wine lacks.
+    server.anthropic = anthropic.Anthropic(**options, http_client=httpx2.Client())
     server.ollama = ollama.Client(server.url, headers={"Authorization": f"Bearer {KEY}"})
     return server
 

@@ -96,7 +96,7 @@ def test_a_request_chooses_only_among_the_listed_models(serving, root, tiny):
 
         shutil.copytree(tiny, late := in_the_hub(root, "x/late"))
         assert ask(server, "x/late")[0] == 200
-        shutil.rmtree(late.parents[1])
+        shutil.rmtree(late.parents[1], ignore_errors=True)  # Wine keeps an open file's folder
 
 
 def test_a_hosted_models_name_gets_the_model_that_the_key_used_last(serving, root):

@@ -273,7 +273,7 @@ def test_replicas_open_nothing_that_the_key_does_not_guard(server):
     assert len(listening) > 3 and [(name, ip) for name, ip in listening if not ip.is_loopback] == []
 
     # This network has only loopback, so any packet or lookup meant for another host would be counted here.
-    names, counts = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+    names, counts = (line.split() for line in Path("/proc/net/snmp").read_text("utf-8").splitlines()[:2])
     assert counts[names.index("OutNoRoutes")] == "0"
 
     import grpc

@@ -102,9 +102,11 @@ def test_lm_eval_scores_as_transformers_does(tmp_path):
         return float(logprobs[range(start - 1, len(ids) - 1), ids[start:]].sum())
 
     expected = torch.tensor([[loglikelihood(text, own) for own in choices] for text, choices, _ in QUESTIONS])
-    samples = map(json.loads, next(tmp_path.glob("out/*/samples_*")).read_text().splitlines())
+    samples = map(json.loads, next(tmp_path.glob("out/*/samples_*")).read_text("utf-8").splitlines())
     scored = torch.tensor([[float(own[0]) for own in sample["filtered_resps"]] for sample in samples])
-    accuracy = json.loads(next(tmp_path.glob("out/*/results_*")).read_text())["results"]["small"]["acc,none"]
+    accuracy = json.loads(next(tmp_path.glob("out/*/results_*")).read_text("utf-8"))["results"]["small"][
+        "acc,none"
+    ]
     print(f"accuracy {accuracy}; the largest difference is {(scored - expected).abs().max():.4f}")
     assert (scored - expected).abs().max() < 0.05
     right = expected.argmax(-1) == torch.tensor([gold for *_, gold in QUESTIONS])

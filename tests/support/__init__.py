@@ -105,7 +105,7 @@ def save_tokenizer(folder):
 
 def edit_config(folder, file="config.json", **changes):
     path = folder / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | changes))
 
 
 @cache

@@ -4,7 +4,8 @@ import json
 
 
 def write(path, *lines):
-    path.write_text("".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in lines))
+    text = "".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in lines)
+    path.write_text(text, "utf-8", newline="")
 
 
 def answers(path):

@@ -107,8 +107,8 @@ def read_raw(path):
 
 
 def tokenizer_keys(folder, size=0, pre="gpt-2"):
-    described = json.loads((folder / "tokenizer.json").read_text())
-    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    described = json.loads((folder / "tokenizer.json").read_text("utf-8"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text("utf-8"))
     ids = described["model"]["vocab"] | {token["content"]: token["id"] for token in described["added_tokens"]}
     types = {token["id"]: 3 if token["special"] else 4 for token in described["added_tokens"]}
     padding = range(len(ids), size)

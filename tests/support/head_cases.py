@@ -51,6 +51,6 @@ class Case:
             return references.save(apart, head.config(self.name.split()[-1]), head.state_dict())
         key = "mtp_num_hidden_layers" if isinstance(head, references.QwenMtp) else "num_nextn_predict_layers"
         if "apart" in self.name:
-            config = json.loads((self.folder / "config.json").read_text())
+            config = json.loads((self.folder / "config.json").read_text("utf-8"))
             return references.save(apart, config | {key: head.count}, head.tensors())
         return add_tensors(self.folder, head.tensors(), **{key: head.count})

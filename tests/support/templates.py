@@ -103,7 +103,7 @@ def source_of(name):
         return OWN[name]
     if not _SAMPLES.exists():
         pytest.skip("the published templates are not beside this checkout")
-    return (_SAMPLES / f"{name}.jinja").read_text()
+    return (_SAMPLES / f"{name}.jinja").read_text("utf-8")
 
 
 @cache

@@ -203,7 +203,7 @@ def test_a_users_own_unfinished_is_left_alone(tiny, tmp_path, mine):
     (tmp_path / mine).write_text("mine")
     with pytest.raises(InputError, match="is not a training run's"):
         train(Job(str(tiny), tmp_path, overwrite=True), Silent())
-    assert (tmp_path / mine).read_text() == "mine"
+    assert (tmp_path / mine).read_text("utf-8") == "mine"
 
 
 def test_the_corpus_stays_within_its_tokens(tiny, tmp_path):

@@ -39,7 +39,7 @@ _SIMPLE_GRAMMAR = "start: letter+\nletter: /[a-z ]/"
 _TOKEN_ALLOWANCE, _LEAST_TOKEN_SECONDS = 25, 0.02
 _OVERDRAFT = 10  # tokens' allowances, for the odd slow one
 _DRAFT_SECONDS = 0.025  # after which a round's further drafts are refused unseen
-_STACK_BYTES = 256 << 20  # taken only as it is used
+_STACK_BYTES = 255 << 20  # taken only as it is used. Python on Windows allows less than 256 MiB.
 _stack_setting = threading.Lock()
 
 Mask = NDArray[np.bool_]

@@ -12,6 +12,8 @@ from support import ROOT, need, need_program
 
 from foredraft.backends.native import _kernels
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="builds with Linux's tools")
+
 
 def checked_isas(build, *options, emulator=()):
     cmake = shutil.which("cmake", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -29,7 +29,7 @@ def cmake(*arguments):
 def configure(build, *options):
     """The compiler's commands, by the name of their source."""
     cmake("-S", ROOT, "-B", build, "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", *options)
-    units = json.loads((build / "compile_commands.json").read_text())
+    units = json.loads((build / "compile_commands.json").read_text("utf-8"))
     return {Path(unit["file"]).stem: unit for unit in units}
 
 

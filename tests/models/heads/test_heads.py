@@ -73,7 +73,7 @@ def test_a_specforge_layer_is_llamas_whatever_its_model_type(deep, tmp_path, mod
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("path", sorted(ROOT.parent.glob("shared/samples/head-configs/*eagle*")))
 def test_specforges_own_configs_are_read(path):
-    values = json.loads(path.read_text())
+    values = json.loads(path.read_text("utf-8"))
     target = SimpleNamespace(layers=40, hidden_size=values["hidden_size"], vocab_size=values["vocab_size"])
     read_eagle3_config(values, "head", target)  # before the tensors are known
     head = read_eagle3_config(values, "head", target, ["midlayer.hidden_norm.weight"])
