@@ -108,7 +108,8 @@ else()
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_kernels csrc/bindings.cpp csrc/bind_memory.cpp)
   target_link_libraries(_kernels PRIVATE arithmetic)
-  if(APPLE AND FOREDRAFT_ZIG)  # whose linker cannot read nanobind's list of Python's symbols
+  if(APPLE AND FOREDRAFT_ZIG)  # whose linker can neither make a bundle nor read nanobind's list of symbols
+    set(CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS -shared)
     set_target_properties(_kernels PROPERTIES LINK_OPTIONS -Wl,-undefined,dynamic_lookup)
   endif()
   install(TARGETS _kernels LIBRARY DESTINATION foredraft/backends/native)

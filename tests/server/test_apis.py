@@ -87,7 +87,10 @@ def ollama_chat(server, stream, messages, **options):
 @both_ways
 def test_one_seeded_conversation_is_the_same_through_every_api(sampled, stream):
     turns = [*user("a"), {"role": "assistant", "content": "b"}, *user("c")]
-    whole, options = [{"role": "system", "content": "Be brief."}, *turns], {"seed": 7, "temperature": 0.9}
+    whole, options = (
+        [{"role": "system", "content": "Be brief."}, *turns],
+        {"seed": 7, "temperature": 0.9, "ignore_eos": True},
+    )
     expected = sampled.engine.generate(whole, Sampling(max_tokens=24, **options), PLAIN)
     responded = respond(
         sampled, stream, instructions="Be brief.", input=turns, max_output_tokens=24, extra_body=options

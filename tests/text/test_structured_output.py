@@ -137,4 +137,4 @@ def test_an_ambiguous_grammar_ends_early_and_a_slow_schema_does_not():
     follow('"' + words, schema={"type": "string", "maxLength": 3000})
     with pytest.raises(InputError, match="takes too long"):
         follow(words, lark="start: e\ne: e e | /[a-z ]/")
-    assert followed[0] < 60
+    assert followed[0] < 90  # about 60, but the limit is one of CPU time
