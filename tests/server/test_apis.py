@@ -99,7 +99,7 @@ def test_one_seeded_conversation_is_the_same_through_every_api(sampled, stream):
     chatted = ollama_chat(
         sampled, stream, whole, options=options | {"num_predict": 24, "top_k": 0, "top_p": 1}
     )
-    completed = sampled.chat(whole, max_tokens=24, **options).choices[0].message
+    completed = sampled.chat(whole, max_tokens=24, extra_body=options).choices[0].message
     assert {responded.output_text, said.content[0].text, chatted.message.content, completed.content} == {
         expected.text
     }

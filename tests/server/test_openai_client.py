@@ -119,7 +119,7 @@ def test_structured_output_keeps_speculating(ask):
     shape = {"type": "json_schema", "json_schema": {"name": "place", "schema": PLACE}}
     options = {"response_format": shape, "temperature": 1, "seed": 3, "logprobs": True}
     (choice,), (plain,) = (
-        ask(QUESTION, **options).choices,
+        ask(QUESTION, **options, extra_body={"speculation": {"policy": "fixed"}}).choices,
         ask(QUESTION, **options, extra_body=WITHOUT_DRAFTS).choices,
     )
     jsonschema.validate(json.loads(choice.message.content), PLACE)

@@ -395,6 +395,7 @@ def test_metrics_count_what_usage_reports(server):
     ]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
 def test_sigterm_finishes_the_running_requests_and_each_is_logged_without_its_text(tiny_copy, capsys):
     edit_config(tiny_copy, max_position_embeddings=4096)
     flags = "--policy", "off", "--max-tokens", 3000, "--allow-origin", "HTTPS://app.example:443/"
