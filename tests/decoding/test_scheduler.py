@@ -151,6 +151,18 @@ def test_others_go_on_while_the_vision_tower_runs(loop, fails):
     assert isinstance(seeing.error, InputError) if fails else seeing.finish_reason
 
 
+def test_at_the_slowest_pace_a_short_prompt_takes_one_pass_and_the_pace_rises_slowly(roomy):
+    roomy.scheduler.max_pause = 0
+    roomy.add("a", 99), roomy.add(LONG)
+    roomy.step(), roomy.step()
+    (short,) = roomy.add([7] * 25)
+    assert roomy.until(lambda: short.finish_reason) == 1
+    roomy.scheduler.max_pause = 1000
+    for _ in range(4):
+        roomy.step()
+    assert [rows - 1 for rows in roomy.rows[-4:]] == [16, 19, 22, 26]
+
+
 def test_slow_grammars_take_turns_and_leave_others_every_round(roomy):
     roomy.scheduler.max_pause = 0.4  # a quarter is for grammars, so two of these run in a round
     slow, (plain,) = roomy.add("a", 50, n=8, regex="[a-z]{99}"), roomy.add("b", 50)

@@ -14,6 +14,7 @@ from foredraft.decoding.request import Request
 
 PREFILL_ROWS = 128  # in one pass, so that a long prompt does not stall the other requests
 _LEAST_PREFILL_ROWS = 16  # fewer would mostly wait for the weights to be read
+_PACE_GROWTH = 1.2
 _OLDEST_SHARE = 1 / 4  # of the prefill rows, so that short prompts cannot starve a long one
 _QUICK_GRAMMAR_SECONDS = 0.005  # in a round; a request whose grammar takes less never sits one out
 MAX_UNREAD_CHUNKS = 8  # a request whose reader is further behind waits for it
@@ -78,8 +79,11 @@ class Scheduler:
         return self._take_turns(decoding), prefills
 
     def pace(self, rows: int, seconds: float) -> None:
-        """Learns from a pass with this many prefill rows how many fit in `max_pause`."""
-        fitting = rows * self.max_pause / max(seconds, 1e-9)
+        """Learns from a pass with this many prefill rows how many fit in `max_pause`.
+
+        The pace rises slowly, as a short prompt's rows cost far less than those deep in a long one.
+        """
+        fitting = min(rows * self.max_pause / max(seconds, 1e-9), _PACE_GROWTH * self._paced_rows)
         self._paced_rows = int(min(max(fitting, _LEAST_PREFILL_ROWS), PREFILL_ROWS))
 
     def demand(self) -> int:
@@ -134,7 +138,9 @@ class Scheduler:
         """Deals out the prefill rows: some to the oldest prompt, and the rest to the shortest first.
 
         A request is admitted only when its turn comes, so that it finds all that others have prefilled.
+        A slow pace may be doubled to finish a short prompt, which spares it the wait for another pass.
         """
+        to_finish = min(budget, PREFILL_ROWS - budget)
         waiting = (one for one in tuple(self.waiting) if one.group not in self._stuck and not _unread(one))
         queue, rows = sorted({*prefilling, *waiting}, key=_by_arrival), dict[Request, int]()
         if oldest := next(filter(self._admit, queue), None):
@@ -143,8 +149,10 @@ class Scheduler:
             for request in sorted(queue, key=self._to_prefill):
                 if budget and self._admit(request):
                     budget += rows.get(request, 0)
-                    rows[request] = min(self._to_prefill(request), budget)
-                    budget -= rows[request]
+                    needed = self._to_prefill(request)
+                    most = budget + to_finish if len(request.tokens) <= PREFILL_ROWS else budget
+                    rows[request] = needed if needed <= most else budget
+                    budget = max(budget - rows[request], 0)
         return {request: share for request, share in rows.items() if request in self.running}
 
     def _admit(self, request: Request) -> bool:
