@@ -39,7 +39,6 @@ SECTIONS = {
     "edit": ("edits", "measure"),
     "release-rounds": ("rounds", "measure"),
     "history": ("history", "measure"),
-    "tokenizers": ("history", "measure_tokenizers"),
     "recipes": ("recipes", "measure"),
     "heads": ("heads", "measure"),
     "mtp": ("heads", "measure_mtp"),

@@ -1,4 +1,4 @@
-"""Drafting from history, and with a draft model that has another tokenizer."""
+"""Drafting from history."""
 
 import tracemalloc
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.common import AUTO, LARGE, MEDIUM, PLAIN, SMALL, Options, Result, Run, encoded, speed, timed
+from benchmarks.common import AUTO, LARGE, PLAIN, SMALL, Options, Result, Run, encoded, speed, timed
 from benchmarks.workloads import WORKLOADS
 from foredraft import Engine, Reply, Sampling, Speculation
 from foredraft.drafters.history import HistoryDrafter
@@ -119,16 +119,3 @@ def measure(options: Options) -> Result:
         "unrelated prompts": unrelated(parts, prompts),
         **{name: workload(parts, name) for name in WORKLOADS},
     }
-
-
-def measure_tokenizers(options: Options, every: int = 1, sampling: Sampling = GREEDY) -> Result:
-    engine = Engine.load(MEDIUM, "openai-community/gpt2", threads=options.threads)
-    ways = {
-        "plain": PLAIN,
-        "auto, no n-grams": Speculation(ngram=False),
-        "a chain of 4, no n-grams": Speculation("fixed", ngram=False),
-    }
-    race = _Race({name: (engine, speculation) for name, speculation in ways.items()}, sampling)
-    for prompt in encoded(engine, options.prompts)[::every]:
-        race.ask(prompt)
-    return race.result()

@@ -89,7 +89,7 @@ class PrefixIndex:
         sequence = self._pin(tokens, salt)
         if self.disk and not sequence.private and self.reserve(sequence, len(tokens)):
             while self.disk.load_page(sequence, tokens):
-                self.commit(sequence)
+                self.commit(sequence, save=False)  # or the disk might evict the pages still to be loaded
             length, state = self.disk.load_state(sequence, tokens)
             if state or sequence.length > sequence.start:  # what was loaded is now matched like anything else
                 sequence.state = None
@@ -115,12 +115,12 @@ class PrefixIndex:
             sequence.pages.append(page)
         return True
 
-    def commit(self, sequence: PagedSequence) -> None:
+    def commit(self, sequence: PagedSequence, save: bool = True) -> None:
         """Lets others find the sequence's new tokens."""
         for index in range(len(sequence.keys) - 1, page_count(sequence.length)):
             if len((entry := self._file(sequence, index)).tokens) == PAGE_SLOTS:
                 sequence.keys.append(entry.key)
-        if self.disk:
+        if self.disk and save:
             self.disk.save_pages(sequence)
         self.windows.trim(sequence, self.live, self._forks)
 

@@ -19,8 +19,11 @@ _RUNNER_UP = 0.5  # how good a model's second guess is, beside its first, when t
 
 def grow_by_value(trees: Sequence[Tree], grower: Grower, prices: Prices) -> list[Node]:
     lookups, models = grower.serving(trees)
+    # In a batch a row costs much of a token, and what follows a node that is not worth one is worth less.
+    least = max(_LOOKUP_CHANCE, min(prices.of_row(), 1.0) if len(trees) > 1 else 0.0)
     while True:
-        _look_up(trees, lookups, grower)  # first and far, so one pass of a model can judge a whole copied run
+        # First and far, so that one pass of a model can judge a whole copied run.
+        _look_up(trees, lookups, grower, least)
         ranked = _rank(trees)
         count, gain = prices.best_cut([node.chance for node in ranked])
         kept = ranked[:count]
@@ -43,9 +46,9 @@ def grow_by_value(trees: Sequence[Tree], grower: Grower, prices: Prices) -> list
             return kept
 
 
-def _look_up(trees: Sequence[Tree], lookups: Sequence[Drafter], grower: Grower) -> None:
+def _look_up(trees: Sequence[Tree], lookups: Sequence[Drafter], grower: Grower, least: float) -> None:
     """Asks about every likely node, then about the likely ones that that added, and so on."""
-    level = [(tree, _likely(tree.nodes)) for tree in trees]
+    level = [(tree, _likely(tree.nodes, least)) for tree in trees]
     while level and lookups:
         known = [len(tree.nodes) for tree, _ in level]
         for lookup in lookups:
@@ -53,12 +56,12 @@ def _look_up(trees: Sequence[Tree], lookups: Sequence[Drafter], grower: Grower) 
         level = [
             (tree, nodes)
             for (tree, _), count in zip(level, known, strict=True)
-            if (nodes := _likely(tree.nodes[count:]))
+            if (nodes := _likely(tree.nodes[count:], least))
         ]
 
 
-def _likely(nodes: Sequence[Node]) -> list[Node]:
-    return [node for node in nodes if node.chance >= _LOOKUP_CHANCE]
+def _likely(nodes: Sequence[Node], least: float) -> list[Node]:
+    return [node for node in nodes if node.chance >= least]
 
 
 def _frontier(model: Drafter, trees: Sequence[Tree], kept: set[Node]) -> Frontier:

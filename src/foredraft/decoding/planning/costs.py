@@ -82,11 +82,11 @@ class PassCosts:
         table, passes, drift, least = self._table, self._passes, self._drift, self._weights(sequences)
         attention = self._attention(counts.start, context, sequences)
         per_row = self._attention(counts.start + 1, context, sequences) - attention
-        seconds = []
+        seconds, optimism = [], _OPTIMISM / sequences  # a batch has too many sizes of pass to try them all
         for rows in counts:
             weights = table.get(rows) or self._weights(rows)
             if weights > least:
-                weights -= _OPTIMISM * (weights - least) / (1 + passes.get(rows, 0))
+                weights -= optimism * (weights - least) / (1 + passes.get(rows, 0))
             seconds.append(drift * (weights + attention))
             attention += per_row
         return seconds
