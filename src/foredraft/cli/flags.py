@@ -33,7 +33,7 @@ def flag(text: str, *names: str, **more: Any) -> Any:
 class ModelFlags:
     model: Annotated[str | None, flag("Hub id, folder, GGUF file or Ollama name. Default: SmolLM2.")] = None
     draft: Annotated[str, flag("auto (default), none, mtp, a head or a smaller model.")] = "auto"
-    backend: Annotated[str, flag("auto (default), native or torch.")] = "auto"
+    backend: Annotated[str, flag("auto (default), native, cuda or torch.")] = "auto"
     device: Annotated[str | None, flag("cpu, cuda, cuda:N or mps. Default: a GPU, if any.")] = None
     weights: Annotated[str | None, flag("Native: bf16, q8 (default), q6 or q4. Torch: a dtype.")] = None
     draft_weights: Annotated[str | None, flag("The drafter's format.")] = None
