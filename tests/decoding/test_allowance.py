@@ -6,6 +6,7 @@ from support.toy import ToyEngine, counting, timed_target
 
 from foredraft import Drafter, Guess, Sampling, Speculation
 from foredraft.decoding.planning import allowance
+from foredraft.decoding.planning.busy_spell import BusySpell
 from foredraft.decoding.planning.costs import PassCosts
 from foredraft.drafters.draft_model import ModelDrafter
 
@@ -129,3 +130,24 @@ def test_one_stall_does_not_stop_a_good_drafter(clock):
     engine = engine_with(clock, draft_model(clock, stalling, share=0.1))
     reply = engine.generate([0], Sampling(0, max_tokens=200), Speculation())
     assert sum(reply.from_draft[-100:]) > 60
+
+
+@pytest.mark.parametrize("at_load", [False, True])
+@pytest.mark.parametrize("slowdowns", [(3, 3), (3, 20), (10, 100)])
+def test_a_good_drafter_is_back_soon_after_a_busy_spell(clock, monkeypatch, slowdowns, at_load):
+    def gain_after(target_slowdown, draft_slowdown):
+        busy = [at_load]
+        target = timed_target(clock, lambda rows: pass_seconds(rows) * target_slowdown ** busy[0])
+        model = timed_target(clock, lambda rows: 0.1 * pass_seconds(rows) * draft_slowdown ** busy[0])
+        engine = ToyEngine(target, [ModelDrafter(model, PassCosts.measure(model))], PassCosts.measure(target))
+        busy[0] = True
+        engine.generate([0] * 400, Sampling(0, max_tokens=64), Speculation())
+        busy[0] = False
+        engine.generate([0], Sampling(0, max_tokens=20), Speculation())
+        return speedup(clock, engine, Sampling(0, max_tokens=200))
+
+    quiet = gain_after(1, 1)
+    assert gain_after(*slowdowns) > 0.95 * quiet > 1.5
+    if slowdowns == (10, 100):
+        monkeypatch.setattr(BusySpell, "has_ended", lambda self, slowness: False)
+        assert gain_after(*slowdowns) < 1.1

@@ -97,17 +97,20 @@ class Core:
             request.stats.target_passes += 1
             request.stats.seconds["prompt"] += clock() - drafted
 
-        pass_seconds, plain_share = scored - drafted, 1.0
+        pass_seconds, plain_share, slowness = scored - drafted, 1.0, 0.0
         if prefills:
             self.scheduler.pace(prefill_rows, clock() - walked + pass_seconds)
         else:
             self.planner.costs.observe(row, context, len(trees), pass_seconds)
             self._relative_costs.observe(row, context, len(trees), pass_seconds)
+            slowness = self._relative_costs.slowness(row, context, len(trees), pass_seconds)
         plain_rows = len(trees) + prefill_rows
         if drafts := sum([len(tree.rows) - 1 for tree in trees]):
             plain_share = self._relative_costs.ratio(plain_rows, plain_rows + drafts, context, len(batch))
         accepted = sum([len(path) - 1 for _, path in paths])
         self.planner.settle(decoding or list(prefills), plain_rows + drafts, context, plain_share, accepted)
+        if slowness and decoding:
+            self.planner.follow_speed(decoding, slowness)
         for tree, path in paths:
             tally_round(
                 tree, path, drafted - start, pass_seconds, walked - scored, plain_share * pass_seconds

@@ -38,6 +38,10 @@ class Drafter(Protocol):
         """
         return 0.0
 
+    def forget_costs(self, most_seconds: float) -> None:
+        """Forgets times that a busy machine has inflated, and expects one row to take at most so long."""
+        return None
+
     def backlog(self, request: Request) -> float:
         """The seconds of prefill that this drafter needs before it can guess for the request."""
         return 0.0

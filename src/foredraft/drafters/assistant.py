@@ -30,6 +30,9 @@ class AssistantDrafter(Drafter):
     def cost(self, rows: int, context: int, requests: int = 1) -> float:
         return self.costs.seconds(rows, context, requests)
 
+    def forget_costs(self, most_seconds: float) -> None:
+        self.costs.restart(min(most_seconds, self.costs.one_row_at_load))
+
     def propose(self, frontier: Frontier) -> list[Guess | None]:
         self._shortlist.prepare(frontier)
         asked: list[Asked] = [(t.request, nodes, self._rows(t.request, nodes)) for t, nodes in frontier]

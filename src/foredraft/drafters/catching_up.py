@@ -43,6 +43,9 @@ class CatchingUpDrafter(Drafter, Generic[AnyDraft]):
         self.model, self.costs, self._shortlist = model, costs, shortlist or Shortlist()
         self._drafts: dict[Request, AnyDraft] = {}
 
+    def forget_costs(self, most_seconds: float) -> None:
+        self.costs.restart(min(most_seconds, self.costs.one_row_at_load))
+
     def release(self, request: Request) -> None:
         if draft := self._drafts.pop(request, None):
             self.model.release(draft.sequence)

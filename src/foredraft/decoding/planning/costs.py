@@ -31,9 +31,14 @@ class PassCosts:
         self._table = {1: one_row, **(timed or {})}
         while (rows := 2 * max(self._table)) <= MAX_PASS_ROWS:
             self._table[rows] = max(one_row, per_row * rows)
-        self._rows = sorted(self._table)
+        self._table_at_load, self.one_row_at_load, self._per_context = self._table, one_row, per_context
+        self.restart(one_row)
+
+    def restart(self, one_row: float) -> None:
+        """Goes back to the table as it was timed at load, scaled so that one row takes these seconds."""
+        self._table, self._rows = dict(self._table_at_load), sorted(self._table_at_load)
         self._passes = dict[int, int]()  # observed, by row count
-        self._per_context, self._drift = per_context, 1.0
+        self._drift = one_row / self.one_row_at_load if self.one_row_at_load else 1.0
 
     @classmethod
     def measure(cls, model: Model[Any]) -> "PassCosts":

@@ -11,6 +11,7 @@ from foredraft.decoding.drafter import Drafter
 from foredraft.decoding.node import Node
 from foredraft.decoding.options import MAX_TREE_ROWS
 from foredraft.decoding.planning.allowance import Allowance, Load, Spending
+from foredraft.decoding.planning.busy_spell import BusySpell
 from foredraft.decoding.planning.by_level import grow_by_level
 from foredraft.decoding.planning.by_value import grow_by_value
 from foredraft.decoding.planning.costs import PassCosts
@@ -20,6 +21,8 @@ from foredraft.decoding.planning.prices import Prices, Throughput
 from foredraft.decoding.protocols import Target
 from foredraft.decoding.request import Request, failing
 from foredraft.decoding.tree import Tree, weighs_drafts
+
+_HOPED_SHARE = 0.1  # of a plain pass: the most that a drafter's is expected to take after a busy spell
 
 
 class Planner:
@@ -33,6 +36,7 @@ class Planner:
         self._drafters = drafters
         self._policies: WeakKeyDictionary[Request, DepthPolicy] = WeakKeyDictionary()
         self._allowances: dict[Load, Allowance] = {}
+        self._busy_spells = defaultdict[Load, BusySpell](BusySpell)
         self._spending = Spending()  # in this round
 
     def enrol(self, request: Request) -> None:
@@ -105,6 +109,14 @@ class Planner:
         plain = plain_share * seconds
         a_token = min(self.costs.expected(count, context, count), plain) / count if accepted else 0.0
         self._allowance_for(requests).settle(spending, plain, accepted * a_token - (seconds - plain))
+
+    def follow_speed(self, requests: Sequence[Request], slowness: float) -> None:
+        """Notes how slow a pass was, beside its time at load. After a busy spell, drafters start afresh."""
+        if self._busy_spells[load := Load.of(requests)].has_ended(slowness):
+            self._allowances.pop(load, None)
+            self.costs.restart(one_row := slowness * self.costs.one_row_at_load)
+            for drafter in self._drafters:
+                drafter.forget_costs(_HOPED_SHARE * one_row)
 
     def release(self, request: Request) -> None:
         for drafter in self._drafters:

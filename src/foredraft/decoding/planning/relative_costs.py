@@ -27,6 +27,10 @@ class RelativeCosts:
         """How long a pass of `rows` takes, as a multiple of a pass of `other_rows` over the same context."""
         return self._seconds(rows, context, sequences) / self._seconds(other_rows, context, sequences)
 
+    def slowness(self, rows: int, context: int, sequences: int, seconds: float) -> float:
+        """A pass's seconds, as a multiple of what it would have taken at load."""
+        return seconds / self._seconds(rows, context, sequences)
+
     def observe(self, rows: int, context: int, sequences: int, seconds: float) -> None:
         """Learns from a pass, if the one before it had another size."""
         previous, self._previous = self._previous, (rows, context, sequences, seconds)
