@@ -19,6 +19,9 @@ SECTIONS = {
     "default": ("auto_draft", "measure_serve"),
     "default-worst": ("auto_draft", "measure_worst"),
     "default-small": ("auto_draft", "measure_small"),
+    "distilled": ("distilled", "measure"),
+    "distilled-1.7b": ("distilled", "measure_sibling"),
+    "distilled-granite": ("distilled", "measure_granite"),
     "foreign": ("translation", "measure"),
     "cases": ("cases", "measure"),
     "busy-core": ("busy_core", "measure"),
@@ -77,6 +80,10 @@ def main(
     ] = None,
     head: Annotated[Path | None, typer.Option(help="For the heads section: one trained for 360M.")] = None,
     mtp: Annotated[Path | None, typer.Option(help="For the mtp section: one trained for 135M.")] = None,
+    drafter: Annotated[
+        list[Path] | None,
+        typer.Option(help="For a distilled section: one trained for its model. May be repeated."),
+    ] = None,
     peers_every: Annotated[int, typer.Option(help="Peers get every nth prompt; 0 for none.")] = 1,
     release: Annotated[Path | None, typer.Option(help="A Python that has another commit installed.")] = None,
     gguf: Annotated[Path | None, typer.Option(help="Has the GGUF files that the docs name.")] = None,
@@ -97,6 +104,7 @@ def main(
         openvino,
         head,
         mtp,
+        drafter or [],
         peers_every,
         release,
         gguf,
@@ -110,6 +118,7 @@ def main(
     out.mkdir(parents=True, exist_ok=True)
     needs = {"heads": head, "mtp": mtp, "release": release, "llama": llama_cpp, "families": llama_cpp}
     needs |= {
+        "distilled": drafter,
         "low": ik_bench,
         "ik": ik_server,
         "release-q4-k-m": release and gguf,

@@ -9,11 +9,11 @@ from typing import Any
 
 import openai
 
-from benchmarks.common import AUTO, MEDIUM, PLAIN, SMALL, Options, Result, encoded, timed
+from benchmarks.common import AUTO, MEDIUM, PLAIN, SMALL, Options, Result, encoded
 from benchmarks.server import serving
+from benchmarks.turns import Way, take_turns
 from foredraft import Engine, Sampling, Speculation
 from foredraft.decoding.core import Core
-from foredraft.decoding.request import Request
 from foredraft.jobs.prompt_file import read_prompts
 
 NO_SIBLING = "HuggingFaceTB/SmolLM3-3B"
@@ -23,7 +23,7 @@ CHINESE = [
     "请用中文说明怎样做番茄炒蛋。",
     "用中文讲一个关于老木匠的小故事。",
 ]
-_DIRECT = {"enable_thinking": False}  # SmolLM3 would otherwise reason in English
+DIRECT = {"enable_thinking": False}  # SmolLM3 would otherwise reason in English
 
 
 def measure_serve(options: Options) -> Result:
@@ -63,49 +63,15 @@ def measure_serve(options: Options) -> Result:
     }
 
 
-class _Way:
-    """One way of answering, in a decode loop of its own, and the seconds that it has taken."""
-
-    def __init__(self, core: Core, speculation: Speculation, cache_salt: int) -> None:
-        self._core, self._speculation, self._cache_salt = core, speculation, cache_salt
-        self.requests: list[Request] = []
-        self.seconds = 0.0
-
-    def start(self, engine: Engine, batch: list[list[int]], sampling: Sampling) -> None:
-        start = time.perf_counter()
-        self.requests = [engine.request(prompt, sampling, self._speculation) for prompt in batch]
-        for request in self.requests:
-            request.cache_salt = self._cache_salt
-            self._core.add(request)
-        self.seconds += time.perf_counter() - start
-
-    def progress(self) -> tuple[int, int]:
-        """The tokens that it has written, and then those that it has read."""
-        read = sum(request.sequence.length for request in self.requests if request.sequence)
-        return sum(request.stats.output_tokens for request in self.requests), read
-
-    def step(self) -> None:
-        self.seconds += timed(self._core.step)
-        for request in self.requests:
-            request.outbox.clear()
-
-
 def _request_speedup(
     engine: Engine, batches: Sequence[list[list[int]]], sampling: Sampling, speculation: Speculation = AUTO
 ) -> float:
-    """Each batch is answered once in each way, cold, so that no drafter has learnt its replies.
-
-    The ways share the model, and whichever is behind takes the next pass. So both meet the same machine.
-    """
+    """Each batch is answered once in each way, cold, so that no drafter has learnt its replies."""
     plain_core = Core(engine.target, [], deepcopy(engine.core.planner.costs), engine.core.scheduler.max_batch)
-    plain, drafted = ways = _Way(plain_core, PLAIN, 1), _Way(engine.core, speculation, 2)
+    plain, drafted = ways = Way(plain_core, PLAIN, 1), Way(engine.core, speculation, 2)
     for index, batch in enumerate(batches):
         engine.clear_cache()
-        for way in ways:
-            way.start(engine, batch, replace(sampling, seed=index))
-        while busy := [way for way in ways if not all(request.over for request in way.requests)]:
-            min(busy[:: -1 if index % 2 else 1], key=_Way.progress).step()
-        assert [x.output for x in plain.requests] == [x.output for x in drafted.requests]
+        take_turns(ways[:: -1 if index % 2 else 1], engine, batch, replace(sampling, seed=index))
     return plain.seconds / drafted.seconds
 
 
@@ -113,11 +79,11 @@ def worst_cases(options: Options, model: str, weights: str | None, repeats: int)
     """A quick model is given more `repeats`, since its times are noisier."""
     engine = Engine.load(model, "auto", weights=weights, threads=options.threads)
     short = [
-        engine.encode(record.messages, _DIRECT)
+        engine.encode(record.messages, DIRECT)
         for record in read_prompts(options.prompts)
         if len(str(record.messages)) < 1000
     ]
-    chinese = [engine.encode([{"role": "user", "content": text}], _DIRECT) for text in CHINESE]
+    chinese = [engine.encode([{"role": "user", "content": text}], DIRECT) for text in CHINESE]
     text = [token for prompt in encoded(engine, options.prompts) for token in prompt]
     long, sixteen = (text * 4000)[:4000], (short * 16)[:16]
     greedy, hot = Sampling(0, max_tokens=64), Sampling(1.5, max_tokens=64)

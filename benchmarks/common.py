@@ -27,6 +27,7 @@ class Options:
     openvino: tuple[Path, Path] | None
     head: Path | None
     mtp: Path | None
+    drafters: list[Path]
     peers_every: int
     release: Path | None
     gguf: Path | None

@@ -13,11 +13,11 @@ from foredraft.models.llama import read_llama_config
 from foredraft.training.conversations import OwnQuestions
 from foredraft.training.eagle3_design import Eagle3Design, fitted_start, random_start
 from foredraft.training.job import Silent
-from foredraft.training.optimizer import Optimizer, Recipe
+from foredraft.training.optimizer import Optimizer
 from foredraft.training.run_folder import RunFolder
 from foredraft.training.shards import TrainingSet
 from foredraft.training.start import Sample, choose_vocabulary
-from foredraft.training.student import Student
+from foredraft.training.student import HeadLesson, Recipe, Student
 from foredraft.training.writing import load_target, write_corpus
 
 ROWS = 30_000
@@ -52,9 +52,9 @@ def measure(options: Options) -> Result:
         }
         result = {}
         for name, (start, recipe) in trials.items():
-            student = Student(design, start, tables, cpu)
-            optimizer = Optimizer(student, corpus, recipe, 0)
+            lesson = HeadLesson(Student(design, start, tables, cpu), corpus, held_out, recipe)
+            optimizer = Optimizer(lesson, 0)
             while optimizer.counts["rows"] < ROWS:
                 optimizer.step(optimizer.counts["rows"] / ROWS)
-            result[name] = student.acceptance(held_out.batches(512))
+            result[name] = lesson.acceptance()
     return {"acceptance_by_depth": result}

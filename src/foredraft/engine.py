@@ -55,6 +55,7 @@ class Engine:
         self.checkpoint = checkpoint = parts.checkpoint
         self.setup, self.target = parts.setup, parts.target
         self.model_context_length = parts.model_context_length
+        self.has_general_drafter = parts.has_general_drafter
         self.tokenizer: Tokenizer = checkpoint.tokenizer
         self.end_tokens: Collection[int] = checkpoint.end_tokens
         self.generation_config: Mapping[str, Any] = checkpoint.generation_config

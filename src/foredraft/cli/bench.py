@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 
 from foredraft.chat.defaults import sampling_from
-from foredraft.cli.flags import ModelFlags, SamplingFlags, SpeculationFlags, flag
+from foredraft.cli.flags import ModelFlags, SamplingFlags, SpeculationFlags, flag, suggest_distilling
 from foredraft.cli.terminal import progress_bar
 from foredraft.errors import InputError
 from foredraft.files.writing import save
@@ -51,6 +51,7 @@ def bench(
     if as_json and not file:
         print(text)
     Console(stderr=as_json and not file).print(report.table(result))
+    suggest_distilling(engine)
     if file:
         save(file, f"{text}\n".encode())
     if plot:

@@ -18,6 +18,7 @@ from foredraft.cli.flags import (
     ModelFlags,
     SamplingFlags,
     SpeculationFlags,
+    suggest_distilling,
     warn_if_thinking_is_fixed,
 )
 from foredraft.cli.streaming import ReplyPrinter
@@ -59,6 +60,7 @@ def chat(model: ModelFlags, sampling: SamplingFlags, speculation: SpeculationFla
         warn_if_thinking_is_fixed(engine)
     session = _Chat(engine, ChatSettings(engine, defaults, flags.profile), flags)
     session.files, session.images = files, images
+    suggest_distilling(engine)
     notes.print("/help lists the commands, Ctrl-C stops a reply, and /bye or Ctrl-D leaves.", style="dim")
 
     take_paths = ("/file", "/image", "/save", "/load")

@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import math
+import shlex
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
@@ -14,7 +15,7 @@ import typer
 
 from foredraft.chat.defaults import check_modelfile
 from foredraft.cli.attachments import Attachment, read_image
-from foredraft.cli.terminal import show_stage
+from foredraft.cli.terminal import inert, notes, show_stage
 from foredraft.decoding.options import Sampling, Speculation
 from foredraft.errors import InputError
 from foredraft.files.reading import read_text
@@ -187,6 +188,15 @@ def thinking_arguments(think: bool | None, effort: str | None = None) -> dict[st
             raise InputError("give --no-think or --reasoning-effort, not both")
         return {"enable_thinking": effort != "none", "reasoning_effort": effort}
     return {} if think is None else {"enable_thinking": think}
+
+
+def suggest_distilling(engine: "Engine") -> None:
+    """Names the command that would make a better drafter, if the general one is in use."""
+    if engine.has_general_drafter:
+        command = shlex.join(["foredraft", "train", "--model", engine.setup.model, "--kind", "draft"])
+        notes.print(
+            inert(f"The drafter guesses better once it has learnt this model: {command}"), style="dim"
+        )
 
 
 def warn_if_thinking_is_fixed(engine: "Engine") -> None:

@@ -49,10 +49,10 @@ class PromptRecord:
             raise InputError("--raw takes one text, not a conversation")
         return messages
 
-    def encode(self, engine: Engine) -> list[int]:
+    def encode(self, engine: Engine, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
         """The prompt's token ids. Refuses a prompt that leaves no room for a reply."""
         with self.blamed():
-            ids = engine.encode(self.prompt(engine))
+            ids = engine.encode(self.prompt(engine), chat_template_kwargs)
             if not 0 < len(ids) < engine.target.context_length:
                 raise InputError(f"{len(ids)} tokens do not fit a context of {engine.target.context_length}")
         return ids

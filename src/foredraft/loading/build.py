@@ -19,6 +19,7 @@ from foredraft.drafters.corpus import CorpusDrafter
 from foredraft.drafters.history import HistoryDrafter
 from foredraft.drafters.history_file import HistoryFile
 from foredraft.errors import InputError
+from foredraft.loading.candidates import is_general
 from foredraft.loading.options import LoadOptions, ModelName
 from foredraft.loading.plan import LoadPlan
 from foredraft.loading.resolve import Placement, Resolver
@@ -52,6 +53,7 @@ class EngineParts:
     survives_fork: bool = False
     resources: ExitStack = field(default_factory=ExitStack)  # all that closing the engine gives back
     model_context_length: int = 0  # the model's own limit, if known; the KV cache may set a lower one
+    has_general_drafter: bool = False  # as a stranger to the target, which distilling would improve
 
 
 def assemble(
@@ -150,6 +152,7 @@ class ModelLoader:
         for used in {backend, draft_backend}:
             self._backends.callback(used.close)
         draft = self._draft.name if isinstance(self._draft, Drafter) else draft
+        loader = self._resolver.drafter
         where = backend.name, model.weight_format, backend.device_name, backend.isa, backend.threads
         return EngineParts(
             self.checkpoint,
@@ -161,6 +164,7 @@ class ModelLoader:
             survives_fork=backend.name == draft_backend.name == "native",
             resources=self._resources.pop_all(),
             model_context_length=model.context_length,
+            has_general_drafter=bool(loader and loader.stands_alone and is_general(loader.description)),
         )
 
 

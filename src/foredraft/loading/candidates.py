@@ -15,6 +15,7 @@ from foredraft.checkpoints.gguf_files import heads_for
 from foredraft.checkpoints.hub import DESCRIPTION_FILES, cached_snapshots, files_in, has_weights, weight_files
 from foredraft.checkpoints.inventory import models_beside
 from foredraft.errors import InputError
+from foredraft.loading import distilled
 from foredraft.loading.downloader import Downloader, require_quick
 from foredraft.loading.draft_kinds import has_own_mtp
 from foredraft.loading.known_heads import REVISIONS, has_proved_poor, heads_for_model, record_poor
@@ -41,6 +42,7 @@ _PADDING = 1024  # by which the vocabulary sizes of models with one tokenizer ma
 
 TOO_SMALL = "it has no head or sibling, and is too small for the general drafter"
 _SIBLING = "a small model with the same tokenizer"
+_DISTILLED = "a small model that has learnt how this one writes"
 _GENERAL = "the general drafter, for want of a head or a small sibling"
 
 
@@ -70,15 +72,17 @@ class Search:
         downloader: Downloader,
         spare_bytes: int = sys.maxsize,
         stored: Callable[[], list[Neighbour]] = stored_neighbours,
+        private_drafters: bool = True,
     ) -> None:
         """Weights of more than `spare_bytes` are not downloaded. `stored` lists the local models."""
         self._main, self._downloader, self._stored = main, downloader, stored
-        self._spare_bytes = spare_bytes
+        self._spare_bytes, self._private_drafters = spare_bytes, private_drafters
 
     def __iter__(self) -> Iterator[Candidate]:
         """Yields the candidates. Each kind is looked for only once those before it have been passed over."""
         seen = set()
-        for kind in (self._own_mtp, self._ollamas_draft, self._heads_beside, self._known_heads, self._models):
+        heads = self._own_mtp, self._ollamas_draft, self._heads_beside, self._known_heads
+        for kind in (*heads, self._distilled, self._models):
             with suppress(Exception):  # such as a folder that cannot be listed, or a hub out of reach
                 for candidate in kind():
                     if candidate.name not in seen:
@@ -122,6 +126,16 @@ class Search:
             else:
                 yield candidate._replace(give_up=partial(record_poor, head, self._main))
 
+    def _distilled(self) -> Iterator[Candidate]:
+        if not distilled.store_folder().exists():  # so that no weights are read for nothing
+            return
+        for private in (True, False):
+            if has_weights(folder := distilled.folder_for(self._main, private)):
+                if distilled.is_private(folder) and not self._private_drafters:
+                    yield Candidate(str(folder), _DISTILLED, _refuse_private)
+                else:
+                    yield Candidate(str(folder), _DISTILLED, partial(_open_distilled, folder))
+
     def _models(self) -> Iterator[Candidate]:
         if self._size < LEAST_FOR_SIBLING:
             return
@@ -129,13 +143,15 @@ class Search:
         others = [
             n for n in others if Path(n.model.place).is_dir() or n.model.size < _MOST_FILE_BYTES * self._size
         ]
+        # One that was saved elsewhere has learnt another model, or a user's text, for all that is known here.
+        others = [n for n in others if not distilled.is_distilled(Path(n.model.place))]
         siblings = self._siblings_among(others)
         yield from self._local_siblings(other for ratio, other in siblings if ratio >= _GOOD_RATIO)
         if name := self._known_sibling():
             known = self._from_hub(name, _SIBLING)
             yield known._replace(open=lambda: self._as_sibling(known.open()))
         if self._size >= LEAST_FOR_GENERAL:
-            yield from (_local(other, _GENERAL) for other in others if _is_general(other.description))
+            yield from (_local(other, _GENERAL) for other in others if is_general(other.description))
             yield self._from_hub(GENERAL_DRAFTER, _GENERAL)
         yield from self._local_siblings(other for ratio, other in siblings if ratio < _GOOD_RATIO)
 
@@ -215,14 +231,24 @@ def _refuse_poor() -> Found:
     raise InputError("it guessed poorly for this model; name it with --draft to use it anyway")
 
 
+def _refuse_private() -> Found:
+    raise InputError("it has learnt from private text; name it with --draft to share it between clients")
+
+
+def _open_distilled(folder: Path) -> Found:
+    return Found(distilled.open_distilled(folder))
+
+
 def _local(other: Neighbour, why: str) -> Candidate:
     assert other.description
     return Candidate(other.model.name, why, partial(Found, other.description))
 
 
-def _is_general(model: Description | None) -> bool:
-    """Whether a model is the general drafter, in any format and under any name."""
-    return bool(model and model.config.items() >= _GENERAL_SHAPE.items() and model.has_chat_template)
+def is_general(model: Description | None) -> bool:
+    """Whether a model is the general drafter as it was published, in any format and under any name."""
+    if not (model and model.config.items() >= _GENERAL_SHAPE.items() and model.has_chat_template):
+        return False
+    return not distilled.is_distilled(model.source.folder)
 
 
 def _open(place: Path) -> Found:

@@ -41,7 +41,7 @@ class DraftLoader(ABC):
     captures: Sequence[int] = ()  # the target's hidden states that the drafter reads
 
     def __init__(self, name: str, draft: Description, model: Description, health: Health) -> None:
-        self.name, self._description, self._model, self._health = name, draft, model, health
+        self.name, self.description, self._model, self._health = name, draft, model, health
 
     @property
     def runs_natively(self) -> bool:
@@ -70,26 +70,28 @@ class DraftLoader(ABC):
         """Loads its weights, with a KV cache of so many tokens, and makes its drafters."""
 
 
-class _DraftModel(DraftLoader):
+class DraftModelLoader(DraftLoader):
+    """Loads a whole language model as the drafter."""
+
     @property
     def runs_natively(self) -> bool:
-        return not unimplemented(self._description.config, self.name)
+        return not unimplemented(self.description.config, self.name)
 
     @cached_property
     def stands_alone(self) -> bool:
         """Whether its tokenizer differs from the target's, so that the two exchange only text."""
-        return self._model.tokenizer.first_difference(self._description.tokenizer) is not None
+        return self._model.tokenizer.first_difference(self.description.tokenizer) is not None
 
     def check(self, target: Loadable) -> None:
         self._described: dict[Backend, Loadable] = {}
 
     def size(self, backend: Backend) -> tuple[int, int]:
         if backend not in self._described:
-            self._described[backend] = backend.describe(self._description, drafts=True)
+            self._described[backend] = backend.describe(self.description, drafts=True)
         return self._described[backend].weight_bytes, self._described[backend].bytes_per_token(())
 
     def open(self, backend: Backend, ends: Ends) -> None:
-        self._checkpoint, self._opened = Checkpoint(self._description), self._described[backend]
+        self._checkpoint, self._opened = Checkpoint(self.description), self._described[backend]
         self._opened.ends()
 
     def load(self, backend: Backend, target: Target[Any], main: Checkpoint, tokens: int) -> list[Drafter]:
@@ -106,7 +108,7 @@ class _Head(DraftLoader):
     _heads: Sequence[Any]
 
     def check(self, target: Loadable) -> None:
-        self._config = type(self)._read_config(self._description.config, self.name, target)
+        self._config = type(self)._read_config(self.description.config, self.name, target)
         self._target, self.captures = target, self._config.captures
 
     def size(self, backend: Backend) -> tuple[int, int]:
@@ -123,7 +125,7 @@ class _Head(DraftLoader):
     @cached_property
     def _tensors(self) -> list[list[Tensor]]:
         """The tensors of each of its heads. Only MTP has more than one."""
-        return [list_tensors(self._description.source)]
+        return [list_tensors(self.description.source)]
 
     def load(self, backend: Backend, target: Target[Any], main: Checkpoint, tokens: int) -> list[Drafter]:
         heads = [backend.load_head(head, tokens) for head in self._heads]
@@ -141,10 +143,10 @@ class _Eagle3(_Head):
 
     @cached_property
     def _tensors(self) -> list[list[Tensor]]:
-        return [list_eagle3_tensors(self._description)]
+        return [list_eagle3_tensors(self.description)]
 
     def open(self, backend: Backend, ends: Ends) -> None:
-        self._heads = [open_eagle3(self._description, self._target, ends)]
+        self._heads = [open_eagle3(self.description, self._target, ends)]
 
 
 class _Mtp(_Head):
@@ -152,15 +154,15 @@ class _Mtp(_Head):
 
     @property
     def runs_natively(self) -> bool:
-        return has_own_layer(block_settings(self._description.config, self.name))
+        return has_own_layer(block_settings(self.description.config, self.name))
 
     @cached_property
     def _tensors(self) -> list[list[Tensor]]:
-        tensors = list_tensors(self._description.source)
+        tensors = list_tensors(self.description.source)
         return [[x for x in tensors if head.owns(x.name)] for head in find_mtp([x.name for x in tensors])]
 
     def open(self, backend: Backend, ends: Ends) -> None:
-        self._heads = open_mtp(self._description, self._config, ends)
+        self._heads = open_mtp(self.description, self._config, ends)
 
 
 class _DFlash(_Head):
@@ -169,7 +171,7 @@ class _DFlash(_Head):
     def open(self, backend: Backend, ends: Ends) -> None:
         family = self._model.family
         scale = family.embedding_scale(self._target.hidden_size) if family else 1.0
-        self._heads = [open_dflash(self._description, self._config, ends, scale)]
+        self._heads = [open_dflash(self.description, self._config, ends, scale)]
 
     def _drafters(self, target: Target[Any], model: Any, shortlist: Shortlist) -> list[Drafter]:
         kind = MarkovBlockDrafter if self._config.markov_rank else BlockDrafter
@@ -180,16 +182,16 @@ class _DFlash(_Head):
 class _Assistant(DraftLoader):
     def check(self, target: Loadable) -> None:
         require_gemma4(self.name, self._model.config)
-        self._config = read_assistant_config(self._description.config, self.name, target)
+        self._config = read_assistant_config(self.description.config, self.name, target)
         self._target, self.captures = target, self._config.captures
 
     def size(self, backend: Backend) -> tuple[int, int]:
         """The assistant's bytes. It has no KV cache of its own, since it reads the target's."""
-        matrices = [x for x in list_tensors(self._description.source) if len(x.shape) > 1]
+        matrices = [x for x in list_tensors(self.description.source) if len(x.shape) > 1]
         return backend.head_bytes(HeadTensors(matrices, [], borrows_output=False), self._target), 0
 
     def open(self, backend: Backend, ends: Ends) -> None:
-        self._head = open_assistant(self._description, self._config, ends)
+        self._head = open_assistant(self.description, self._config, ends)
 
     def load(self, backend: Backend, target: Target[Any], main: Checkpoint, tokens: int) -> list[Drafter]:
         model = backend.load_assistant(self._head, target)
@@ -205,7 +207,7 @@ def _shortlist(models: Sequence[Any]) -> Shortlist:
 
 
 _LOADERS: dict[DraftKind, type[DraftLoader]] = {
-    "model": _DraftModel,
+    "model": DraftModelLoader,
     "eagle3": _Eagle3,
     "mtp": _Mtp,
     "dflash": _DFlash,

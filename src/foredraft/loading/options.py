@@ -25,6 +25,8 @@ class LoadOptions(BackendOptions):
     corpus: Corpus = None
     chat_template: ModelName | None = None
     downloads: bool = True  # whether draft="auto" may download a drafter
+    # Whether it may take one that has learnt from private text, which its drafts could show to any client.
+    private_drafters: bool = True
     budget: Budget = field(default_factory=Budget)
     # Each device's memory before any model was loaded on it, since a GPU reports only what is free now.
     device_memory: Mapping[str, int] = field(default_factory=dict)

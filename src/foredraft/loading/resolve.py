@@ -130,7 +130,8 @@ class Resolver:
         if self._candidates is None:
             downloader = Downloader(self._options.progress, self._options.downloads)
             stored = self._preview_among or stored_neighbours
-            self._candidates = iter(Search(self._model, downloader, alone.spare_bytes, stored))
+            private = self._options.private_drafters
+            self._candidates = iter(Search(self._model, downloader, alone.spare_bytes, stored, private))
             self.candidate = next(self._candidates, None)
         while self.candidate and (self.candidate.is_local or not self._preview_among):
             with self.or_next_drafter():

@@ -10,6 +10,7 @@ import tokenizers
 
 from foredraft.errors import InputError
 from foredraft.files.reading import read_settings, read_text
+from foredraft.files.writing import json_bytes
 from foredraft.text.chat_template import ChatTemplate, Message, find_template
 from foredraft.text.control_tokens import ESCAPE, ControlTokens, escaping_pipeline, is_control
 
@@ -68,6 +69,15 @@ class Tokenizer:
         copy = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         copy.add_special_tokens([special_token])
         return copy.to_str(), copy.encode(special_token, add_special_tokens=False).ids[-1]
+
+    def files(self) -> dict[str, bytes]:
+        """The files by which a model's folder would have this tokenizer, here and in transformers."""
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", **self.special_tokens}
+        config |= {"chat_template": self.template_source} if self.is_for_chat else {}
+        return {
+            "tokenizer.json": self._tokenizer.to_str().encode(),
+            "tokenizer_config.json": json_bytes(config),
+        }
 
     def encode(self, text: str) -> list[int]:
         """Encodes the text without adding special tokens."""

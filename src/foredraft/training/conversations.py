@@ -1,15 +1,15 @@
 """The texts to train on, a batch at a time: the model's own, or those of a data file."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from foredraft.decoding.options import Sampling
 from foredraft.engine import MAX_BATCH, Engine
 from foredraft.jobs.prompt_file import PromptRecord
 from foredraft.training.job import Display
-from foredraft.training.openers import draw_opener
+from foredraft.training.openers import Opener, draw_opener
 
 _QUESTION_TOKENS = 72
 _PASSAGE_TOKENS = (60, 200)
@@ -30,23 +30,29 @@ class ConversationSource(Protocol):
 
 
 class OwnQuestions:
-    def __init__(self, engine: Engine, seed: int) -> None:
+    """The model asks its own questions, by finishing openers in the user's turn."""
+
+    def __init__(self, engine: Engine, seed: int = 0, arguments: Mapping[str, Any] = {}) -> None:
+        """`arguments` are for the chat template."""
         self._engine, self._seed = engine, seed
         self._before, self._after = "", "\n"
         if engine.tokenizer.is_for_chat:
-            turn = engine.tokenizer.render_chat([{"role": "user", "content": _SLOT}], {})
+            turn = engine.tokenizer.render_chat([{"role": "user", "content": _SLOT}], arguments)
             self._before, _, self._after = turn.partition(_SLOT)
 
     def batch(self, index: int) -> list[Conversation]:
         rng = random.Random(f"{self._seed} {index}")
-        return _answer(self._engine, self._questions(rng), rng, greedy=index == 0)
+        questions = self.finish([draw_opener(rng) for _ in range(MAX_BATCH)], rng)
+        return _answer(self._engine, questions, rng, greedy=index == 0)
 
-    def _questions(self, rng: random.Random) -> list[list[int]]:
+    def finish(
+        self, openers: Sequence[Opener], rng: random.Random, passage_tokens: tuple[int, int] = _PASSAGE_TOKENS
+    ) -> list[list[int]]:
+        """A prompt for each opener that the model makes a whole question of."""
         engine, tokenizer = self._engine, self._engine.tokenizer
         encode_start = tokenizer.encode if tokenizer.is_for_chat else tokenizer.encode_prompt
-        openers = [draw_opener(rng) for _ in range(MAX_BATCH)]
         starts = [encode_start(self._before + opener.start) for opener in openers]
-        lengths = [_PASSAGE_TOKENS if opener.task else (3, _QUESTION_TOKENS) for opener in openers]
+        lengths = [passage_tokens if opener.task else (3, _QUESTION_TOKENS) for opener in openers]
         options = [
             Sampling(0.9, top_k=50, seed=rng.getrandbits(32), min_tokens=least, max_tokens=most)
             for least, most in lengths

@@ -58,6 +58,15 @@ _FOREIGN = {
     "German": _choices("Der | Die | Das | Wir | Im"),
     "Spanish": _choices("El | La | Los | En | Cuando"),
 }
+# Half are Chinese, since a small draft model spells it in pieces of characters, and so forgets it soonest.
+_FOREIGN_QUESTIONS = _choices("""
+    请解释 | 为什么 | 请写一段关于 | 我想知道 | 如何 | 请介绍一下 | 什么是 | 请比较
+    | Explique | Pourquoi | Warum | Erkläre mir | ¿Cómo | Escribe | Come si | Почему
+""")
+
+
+def draw_foreign_opener(rng: random.Random) -> Opener:
+    return Opener(rng.choice(_FOREIGN_QUESTIONS))
 
 
 def draw_opener(rng: random.Random) -> Opener:

@@ -1,34 +1,48 @@
 """Gradient steps, with a learning-rate schedule that spans the time limit."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Protocol
 
 import torch
 
 from foredraft.errors import InputError
-from foredraft.training.shards import TrainingBatch, TrainingSet
-from foredraft.training.student import Student
 
-_WARM_UP_STEPS = 20
+DEPTH = 3  # of the draft chains that measure the acceptance rate
 
 
-@dataclass(frozen=True)
-class Recipe:
-    learning_rate: float = 0.42  # divided by the hidden size
-    batch_rows: int = 512
-    step_shares: tuple[float, ...] = (1.0, 0.3, 0.1)  # later draft steps matter less, and cost as much
-    teacher_temperature: float = 0.7
-    frozen: tuple[str, ...] = ("lm_head.weight",)
+class Lesson(Protocol):
+    """A head or a draft model in training, with its texts and its recipe."""
+
+    parameters: Mapping[str, torch.Tensor]  # those that are trained
+    rows: int  # in one pass over the texts
+    learning_rate: float
+    warm_up_steps: int
+    reports: int  # how often a run measures the acceptance rate, after the first time
+
+    def batches(self, seed: int, skip: int) -> Iterable[Sized]:
+        """One shuffled pass over the texts, less its first `skip` batches. A batch's length is its rows."""
+
+    def loss(self, batch: Any) -> torch.Tensor: ...
+
+    def acceptance(self) -> list[float]:
+        """The share of greedy rounds that accept a draft at each depth, on the held-out texts."""
+
+
+def acceptance_by_depth(runs: Sequence[int | None]) -> list[float]:
+    """Simulates rounds over rows that each have so many right drafts after them. None is outside a reply."""
+    accepted, row = [], 0
+    while row < len(runs):
+        if (run := runs[row]) is not None:
+            accepted.append(run)
+            row += run
+        row += 1
+    return [sum(run > depth for run in accepted) / max(len(accepted), 1) for depth in range(DEPTH)]
 
 
 class Optimizer:
-    def __init__(self, student: Student, corpus: TrainingSet, recipe: Recipe, seed: int) -> None:
-        self.student, self.corpus, self._recipe, self._seed = student, corpus, recipe, seed
-        parameters = student.ops.parameters
-        self._trained = {
-            name: p.requires_grad_() for name, p in parameters.items() if name not in recipe.frozen
-        }
+    def __init__(self, lesson: Lesson, seed: int) -> None:
+        self.lesson, self._seed = lesson, seed
+        self._trained = {name: parameter.requires_grad_() for name, parameter in lesson.parameters.items()}
         self._adam = torch.optim.AdamW(
             self._trained.values(), betas=(0.9, 0.99), weight_decay=0.05, fused=True
         )
@@ -37,13 +51,12 @@ class Optimizer:
 
     def step(self, progress: float) -> float:
         """Takes one training step, and returns its loss. `progress` runs from 0 to 1."""
-        recipe, batch = self._recipe, next(self._batches)
+        lesson, batch = self.lesson, next(self._batches)
         self.counts["steps"] += 1
         self.counts["rows"] += len(batch)
-        scale = min(self.counts["steps"] / _WARM_UP_STEPS, 1) * (1 - progress)
-        self._adam.param_groups[0]["lr"] = recipe.learning_rate / batch.final.shape[1] * scale
-        loss = self.student.loss(batch, recipe.step_shares, recipe.teacher_temperature)
-        torch.autograd.backward(loss)
+        scale = min(self.counts["steps"] / lesson.warm_up_steps, 1) * (1 - progress)
+        self._adam.param_groups[0]["lr"] = lesson.learning_rate * scale
+        torch.autograd.backward(loss := lesson.loss(batch))
         if not torch.nn.utils.clip_grad_norm_(self._trained.values(), 1.0).isfinite():
             raise InputError("training diverged; start again with another --seed and --overwrite")
         self._adam.step()
@@ -59,12 +72,10 @@ class Optimizer:
         self._adam.load_state_dict(state["adam"])
         self.counts |= state["counts"]
 
-    def _endless_batches(self) -> Iterator[TrainingBatch]:
+    def _endless_batches(self) -> Iterator[Sized]:
         counts = self.counts
         while True:
-            for batch in self.corpus.batches(
-                self._recipe.batch_rows, self._seed + counts["epoch"], counts["batch"]
-            ):
+            for batch in self.lesson.batches(self._seed + counts["epoch"], counts["batch"]):
                 counts["batch"] += 1
                 yield batch
             counts |= {"epoch": counts["epoch"] + 1, "batch": 0}

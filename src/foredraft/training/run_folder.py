@@ -1,6 +1,7 @@
 """An unfinished run's files. Each is written whole, so a killed run can resume."""
 
 import io
+import shutil
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -10,19 +11,23 @@ from typing import Any
 import torch
 
 from foredraft.errors import InputError, file_errors
-from foredraft.export.destination import LOCK_FILE, check_destination
+from foredraft.export.destination import LOCK_FILE, check_destination, nearest_existing
 from foredraft.files.reading import read_object
-from foredraft.files.writing import exclusive, json_bytes, save
+from foredraft.files.writing import exclusive, json_bytes, private_folder, save
+from foredraft.training.job import Display
 
 FORMAT_VERSION = 1
 
 
 class RunFolder:
-    """The folder `out/unfinished`, which one process holds for a run until the head is saved."""
+    """The folder `out/unfinished`, which one process holds for a run until its result is saved."""
 
-    def __init__(self, out: Path, settings: Mapping[str, Any], overwrite: bool) -> None:
+    def __init__(
+        self, out: Path, settings: Mapping[str, Any], overwrite: bool, improves: bool = False
+    ) -> None:
+        """A run that `improves` what is in `out` may replace that, but not another unfinished run."""
         self.path = out / "unfinished"
-        self._out, self._overwrite = out, overwrite
+        self._out, self._overwrite, self._may_replace = out, overwrite, overwrite or improves
         self._settings = {"format_version": FORMAT_VERSION, **settings}
         self.resumes = self._check()
 
@@ -31,6 +36,8 @@ class RunFolder:
         with ExitStack() as stack:
             with file_errors("write", self._out):
                 self._out.mkdir(parents=True, exist_ok=True)
+                if self._settings.get("private"):
+                    private_folder(self._out)
                 stack.enter_context(exclusive(self._out / LOCK_FILE, busy))
             self.resumes = self._check()  # again: another run may have ended since
             if not self.resumes:
@@ -42,6 +49,18 @@ class RunFolder:
 
     def __exit__(self, *_: object) -> None:
         self._lock.close()
+
+    def require_disk(self, needed: int, display: Display) -> None:
+        """States the most bytes that the run takes, and refuses it if the disk lacks the rest of them."""
+        held = sum(path.stat().st_size for path in self.shards())
+        free = shutil.disk_usage(nearest_existing(self._out)).free
+        display.say(f"Training needs up to {needed / 1e9:.1f} GB of disk in {self._out} until it ends")
+        if needed - held > free:
+            raise InputError(f"only {free / 1e9:.1f} GB of disk is free; make room, or lower --tokens")
+
+    def say_if_resumed(self, display: Display) -> None:
+        if self.resumes:
+            display.say(f"Going on with the unfinished run in {self._out}")
 
     def shards(self) -> list[Path]:
         return sorted(self.path.glob("shard-*.safetensors"))
@@ -74,7 +93,7 @@ class RunFolder:
         if not (self.path / "run.json").exists():
             if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
                 raise InputError(f"{self.path} is not a training run's; move it, or choose another --out")
-            check_destination(self._out, self._overwrite)
+            check_destination(self._out, self._may_replace)
             return False
         try:
             saved = read_object(self.path / "run.json")
@@ -87,5 +106,5 @@ class RunFolder:
                 "repeat its command to go on, or give --overwrite to start again"
             )
         if (self._out / "config.json").exists():  # a head was put here since the run began
-            check_destination(self._out, self._overwrite or saved.get("overwrite") is True)
+            check_destination(self._out, self._may_replace or saved.get("overwrite") is True)
         return not changed

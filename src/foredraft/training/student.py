@@ -1,6 +1,7 @@
 """The head in training, unrolled over several draft steps as it will be when it drafts."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -14,10 +15,19 @@ from foredraft.export.layouts import Files
 from foredraft.models.family import EmbeddingAndHead, ModelConfig
 from foredraft.models.heads.head import HeadModel
 from foredraft.models.ops import Ops
-from foredraft.training.shards import TrainingBatch
-from foredraft.training.start import VOCABULARY, WHITENING, Sample, Start, output_layer
+from foredraft.training.optimizer import DEPTH, acceptance_by_depth
+from foredraft.training.shards import TrainingBatch, TrainingSet
+from foredraft.training.start import OUTPUT, VOCABULARY, WHITENING, Sample, Start, output_layer
 
-DEPTH = 3  # of the draft chains that measure the acceptance rate
+_BATCH_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Recipe:
+    learning_rate: float = 0.42  # divided by the hidden size
+    step_shares: tuple[float, ...] = (1.0, 0.3, 0.1)  # later draft steps matter less, and cost as much
+    teacher_temperature: float = 0.7
+    frozen: tuple[str, ...] = (OUTPUT,)
 
 
 class Design(Protocol):
@@ -66,20 +76,13 @@ class Student:
         return torch.stack(losses).sum() / len(batch)
 
     @torch.no_grad()
-    def acceptance(self, batches: Iterable[TrainingBatch]) -> list[float]:
-        """Simulates greedy rounds over the answers, and returns the acceptance rate at each depth."""
-        accepted: list[int] = []
-        for batch in batches:
-            right = torch.zeros(len(batch), DEPTH + 1, dtype=torch.bool, device=batch.text.device)
-            for step, (rows, logits) in enumerate(self.unroll(batch, [1.0] * DEPTH)):
-                right[rows - step, step] = self.vocabulary[logits.argmax(-1)] == batch.following[rows]
-            runs, in_answer, row = right.int().argmin(1).tolist(), batch.in_answer.tolist(), 0
-            while row < len(batch):
-                if in_answer[row]:
-                    accepted.append(runs[row])
-                    row += runs[row]
-                row += 1
-        return [sum(run > depth for run in accepted) / max(len(accepted), 1) for depth in range(DEPTH)]
+    def right_drafts(self, batch: TrainingBatch) -> list[int | None]:
+        """How many greedy drafts after each row are right, or None for a row outside an answer."""
+        right = torch.zeros(len(batch), DEPTH + 1, dtype=torch.bool, device=batch.text.device)
+        for step, (rows, logits) in enumerate(self.unroll(batch, [1.0] * DEPTH)):
+            right[rows - step, step] = self.vocabulary[logits.argmax(-1)] == batch.following[rows]
+        runs = zip(right.int().argmin(1).tolist(), batch.in_answer.tolist(), strict=True)
+        return [run if in_answer else None for run, in_answer in runs]
 
     def unroll(
         self, batch: TrainingBatch, shares: Sequence[float]
@@ -126,3 +129,24 @@ class Student:
         queries = rotate(queries, positions, rope)[None]
         attended = functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
         return attended[0].transpose(0, 1).flatten(1)
+
+
+class HeadLesson:
+    """Teaches a head the target's distribution."""
+
+    warm_up_steps, reports = 20, 10
+
+    def __init__(self, student: Student, corpus: TrainingSet, held_out: TrainingSet, recipe: Recipe) -> None:
+        self._student, self._corpus, self._held_out, self._recipe = student, corpus, held_out, recipe
+        self.parameters = {name: p for name, p in student.ops.parameters.items() if name not in recipe.frozen}
+        self.rows, self.learning_rate = corpus.rows, recipe.learning_rate / student.embedding.shape[1]
+
+    def batches(self, seed: int, skip: int) -> Iterator[TrainingBatch]:
+        return self._corpus.batches(_BATCH_ROWS, seed, skip)
+
+    def loss(self, batch: TrainingBatch) -> torch.Tensor:
+        return self._student.loss(batch, self._recipe.step_shares, self._recipe.teacher_temperature)
+
+    def acceptance(self) -> list[float]:
+        batches = self._held_out.batches(_BATCH_ROWS)
+        return acceptance_by_depth([run for batch in batches for run in self._student.right_drafts(batch)])

@@ -1,10 +1,6 @@
 """Trains a head within a time limit: writes a corpus, fits the head to it, and saves it."""
 
-import hashlib
-import json
-import shutil
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,9 +9,8 @@ from foredraft.backends.runners.target import TargetRunner
 from foredraft.backends.torch.ops import best_device
 from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.errors import InputError
-from foredraft.export.destination import nearest_existing
 from foredraft.files.writing import json_bytes, save
-from foredraft.jobs.prompt_file import PromptRecord, read_prompts
+from foredraft.jobs.prompt_file import read_prompts
 from foredraft.models.family import ModelConfig
 from foredraft.models.registry import read_config
 from foredraft.training.card import model_card
@@ -24,24 +19,22 @@ from foredraft.training.eagle3_design import Eagle3Design
 from foredraft.training.fitting import fit
 from foredraft.training.job import Display, Job
 from foredraft.training.mtp_design import MtpDesign
-from foredraft.training.optimizer import Optimizer, Recipe
 from foredraft.training.run_folder import FORMAT_VERSION, RunFolder
 from foredraft.training.shards import TrainingSet, bytes_per_row, read_array
 from foredraft.training.start import VOCABULARY, Sample, choose_vocabulary
-from foredraft.training.student import Design, Student
+from foredraft.training.student import Design, HeadLesson, Recipe, Student
 from foredraft.training.writing import load_target, write_corpus
 
 _WRITING_SHARE = {True: 0.45, False: 0.85}  # of the time, by whether the head too is on the CPU
-# A run resumes only if these and the data are unchanged.
-_SETTINGS = ("model", "kind", "heads", "weights", "seed", "minutes", "tokens", "epochs")
 
 
 def train(job: Job, display: Display) -> dict[str, Any]:
     """Returns the record that it saves as training.json."""
+    assert job.out, "a head has no usual folder"
     records = read_prompts(job.data) if job.data else []
     if len(records) == 1:
         raise InputError(f"{job.data} holds one prompt; training needs two or more, so that one is held out")
-    settings = {name: vars(job)[name] for name in _SETTINGS} | {"data": _digest(records)}
+    settings = job.settings([record.messages for record in records])
     run = RunFolder(job.out, settings, job.overwrite)
     checkpoint = Checkpoint(Description(job.model))
     if not checkpoint.description.family:
@@ -50,7 +43,7 @@ def train(job: Job, display: Display) -> dict[str, Any]:
         )
     config = read_config(checkpoint.config, checkpoint.name)
     design: Design = MtpDesign(config, job.heads) if job.kind == "mtp" else Eagle3Design.of(config)
-    _state_disk(job, config, len(design.captures), run, display)
+    run.require_disk(_disk_needed(job, config, len(design.captures)), display)
     engine, target = load_target(checkpoint, design.captures, job.weights, job.threads, display)
     source = DataFile(engine, records, job.seed, display) if records else OwnQuestions(engine, job.seed)
 
@@ -58,8 +51,7 @@ def train(job: Job, display: Display) -> dict[str, Any]:
         device, recipe = best_device(), Recipe()
         torch.set_num_threads(engine.setup.threads)
         torch.manual_seed(job.seed)
-        if run.resumes:
-            display.say(f"Going on with the unfinished run in {job.out}")
+        run.say_if_resumed(display)
         if (start := run.load("start")) is None:
             seconds = 60 * job.minutes * _WRITING_SHARE[device.type == "cpu"]
             write_corpus(target, source, run, seconds, job.tokens, display)
@@ -71,7 +63,7 @@ def train(job: Job, display: Display) -> dict[str, Any]:
         display.say(f"Training on {corpus.rows:,} tokens to draft from {len(vocabulary):,}, on {device.type}")
         student = Student(design, start, target.tables, device)
         spent = float(read_array(shards[-1], "seconds")[0]) + time.monotonic() - began
-        curve = fit(Optimizer(student, corpus, recipe, job.seed), held_out, run, job, spent, display)
+        curve = fit(HeadLesson(student, corpus, held_out, recipe), run, job, spent, display)
 
         record = {"format_version": FORMAT_VERSION, **settings, "corpus_tokens": corpus.rows, "curve": curve}
         record |= {"device": device.type, "cpu": engine.setup.cpu, "threads": engine.setup.threads}
@@ -84,13 +76,6 @@ def train(job: Job, display: Display) -> dict[str, Any]:
     return record
 
 
-def _digest(records: Sequence[PromptRecord]) -> str | None:
-    digest = hashlib.sha256()
-    for record in records:
-        digest.update(json.dumps(record.messages).encode())
-    return digest.hexdigest()[:16] if records else None
-
-
 def _new_start(design: Design, target: TargetRunner, corpus: TrainingSet) -> dict[str, torch.Tensor]:
     if corpus.rows < 2:
         raise InputError("the texts are too short to train on; give longer ones")
@@ -98,12 +83,7 @@ def _new_start(design: Design, target: TargetRunner, corpus: TrainingSet) -> dic
     return design.start(Sample.of(corpus, target.tables), target.tables, vocabulary)
 
 
-def _state_disk(job: Job, target: ModelConfig, captures: int, run: RunFolder, display: Display) -> None:
+def _disk_needed(job: Job, target: ModelConfig, captures: int) -> int:
     # The initial weights, and two checkpoints with Adam's moments while one replaces the other.
     head = 4 * target.hidden_size * (135 * job.heads * target.hidden_size + target.vocab_size)
-    needed = job.tokens * bytes_per_row(target.hidden_size, captures) + head
-    held = sum(path.stat().st_size for path in run.shards())
-    free = shutil.disk_usage(nearest_existing(job.out)).free
-    display.say(f"Training needs up to {needed / 1e9:.1f} GB of disk in {job.out} until it ends")
-    if needed - held > free:
-        raise InputError(f"only {free / 1e9:.1f} GB of disk is free; make room, or lower --tokens")
+    return job.tokens * bytes_per_row(target.hidden_size, captures) + head

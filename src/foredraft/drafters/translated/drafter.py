@@ -7,9 +7,9 @@ several guesses spell together.
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,14 +20,15 @@ from foredraft.decoding.protocols import MAX_PASS_ROWS, LanguageModel
 from foredraft.decoding.request import Request
 from foredraft.decoding.tree import Tree
 from foredraft.drafters.catching_up import BACKLOG_ROWS, CatchingUpDrafter, DraftState
-from foredraft.drafters.draft_model import WINDOW, tokens_to_skip
+from foredraft.drafters.draft_model import WINDOW
 from foredraft.drafters.shortlist import Shortlist
 from foredraft.drafters.translated.correction import Corrected, Correction
 from foredraft.drafters.translated.reading import OPEN_PIECES, Piece, Reading
+from foredraft.drafters.translated.retelling import Retelling
 from foredraft.text.spelling import Spelling
 from foredraft.text.token_map import TokenMap
 from foredraft.text.tokenizer import Tokenizer
-from foredraft.text.turn_marks import PLAIN_MARKS, TurnMarks, retell, turn_marks
+from foredraft.text.turn_marks import TurnMarks
 
 _CANDIDATES = 24, 48  # the fewest and the most of the draft model's tokens after each piece
 _HEALED = 8  # and of those that would have taken an earlier piece's place
@@ -37,8 +38,6 @@ _MISSPELT = 0.01  # how often a target writes a text in tokens that its tokenize
 _BRANCH_CHANCE = 0.03  # a guess this likely is offered in its other spellings too
 _JOIN_CHANCE = 0.05  # if this much rides on how a guess goes on, another pass finds out
 _JOIN_PASSES = 2
-
-Text = TypeVar("Text", str, list[int])
 
 
 class _Continuation(NamedTuple):
@@ -72,9 +71,9 @@ class TranslatedDrafter(CatchingUpDrafter[_Draft]):
         super().__init__(model, costs, shortlist)
         self._spelling, self._target_spelling = Spelling(draft), Spelling(target)
         self._map, self._correction = TokenMap(self._spelling, self._target_spelling), Correction()
-        self._draft_marks = turn_marks(draft) if draft.is_for_chat else None
-        self._target_marks = turn_marks(target)
-        self._end_of_turn = _end_of_turn(target, self._target_marks)
+        self._retelling = Retelling(self._spelling, self._target_spelling)
+        self._text_of = self._retelling.text_of
+        self._end_of_turn = _end_of_turn(target, self._retelling.target_marks)
         self._window = min(WINDOW, model.context_length * 3 // 4)
         self._passes = 1.0  # that a call of `propose` has lately taken
         self._shortlist.translate_with(lambda tokens: self._spelling.split(self._text_of(tokens)))
@@ -123,10 +122,6 @@ class TranslatedDrafter(CatchingUpDrafter[_Draft]):
             self._append(request, draft)
         self._shortlist.learn(tree, path, self.name)
 
-    def _text_of(self, tokens: Iterable[int]) -> bytes:
-        """The bytes of these target tokens. A special token reads as a line break."""
-        return b"".join([self._target_spelling[token] or b"\n" for token in tokens])
-
     def _append(self, request: Request, draft: _Draft) -> None:
         draft.reading.append(self._text_of(request.tokens[draft.read :]))
         draft.read = len(request.tokens)
@@ -146,9 +141,8 @@ class TranslatedDrafter(CatchingUpDrafter[_Draft]):
 
     def _open(self, request: Request) -> _Draft:
         read = self._whole_characters(request.tokens)
-        reading = Reading(
-            self.model, self._spelling, self._draft_tokens(request.tokens[:read]), request.cache_salt
-        )
+        prompt = self._retelling.prompt(request.tokens[:read], self._window)
+        reading = Reading(self.model, self._spelling, prompt, request.cache_salt)
         self._append(request, draft := _Draft(reading.sequence, reading=reading, read=read))
         return draft
 
@@ -165,16 +159,6 @@ class TranslatedDrafter(CatchingUpDrafter[_Draft]):
             count for count in counts if not decode(tokens[max(count - 4, 0) : count]).endswith("\ufffd")
         )
         return next(whole, len(tokens))
-
-    def _draft_tokens(self, tokens: list[int]) -> list[int]:
-        """The start and the end of the conversation, in the draft model's own template."""
-        tokenizer, target = self._spelling.tokenizer, self._target_spelling.tokenizer
-        text = target.decode(tokens, special=True)
-        if self._target_marks:
-            text = retell(text, self._target_marks, self._draft_marks or PLAIN_MARKS)
-        return _ends(
-            tokenizer.encode_prompt(_ends(text, 8 * self._window)), self._window
-        ) or tokenizer.encode("\n")
 
     def _read(self, readings: dict[Request, Reading]) -> list[int]:
         """Runs the model on the queued pieces. Gives the number of rows in each pass."""
@@ -277,8 +261,3 @@ def _end_of_turn(tokenizer: Tokenizer, marks: TurnMarks | None) -> int | None:
 
 def _starts_apart(text: bytes) -> bool:
     return not text or (text.startswith(b" ") and not text.isspace())
-
-
-def _ends(text: Text, window: int) -> Text:
-    """A text without the middle that does not fit in the window."""
-    return text[: window // 16] + text[window // 16 + tokens_to_skip(len(text), window) :]

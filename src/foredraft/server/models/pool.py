@@ -46,6 +46,7 @@ class ModelPool:
         self._options = LoadOptions(
             **settings.loading,
             processor=open_processor(settings.loading.get("threads")),  # one thread pool for all the models
+            private_drafters=False,
             budget=Budget(settings.memory, settings.has_several_models),
             device_memory=self._device_memory,
         )
