@@ -1,7 +1,7 @@
 """What the sections of the benchmark share."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,11 @@ def speed(runs: Iterable[Run]) -> float:
 
 def encoded(engine: Engine, path: Path = BUNDLED) -> list[list[int]]:
     return [engine.encode(record.messages) for record in read_prompts(path)]
+
+
+def is_short(messages: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether a prompt is under 1,000 characters."""
+    return len(messages[0]["content"]) < 1000
 
 
 def timed(action: Callable[[], object]) -> float:

@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers
 
 from benchmarks.auto_draft import DIRECT, NO_SIBLING
-from benchmarks.common import AUTO, LARGE, PLAIN, SMALL, Options, Result
+from benchmarks.common import AUTO, LARGE, PLAIN, SMALL, Options, Result, is_short
 from benchmarks.replay import Replies, save_stand_in, tokens_a_round
 from benchmarks.shortlist import GRANITE, PROMPTS
 from benchmarks.turns import Way, take_turns
@@ -66,8 +66,7 @@ def _direct_replies(engine: Engine, questions: Sequence[str]) -> Replies:
 
 
 def _short_questions(options: Options) -> list[str]:
-    questions = [record.messages[-1]["content"] for record in read_prompts(options.prompts)]
-    return [text for text in questions if len(text) < 1000]
+    return [x.messages[0]["content"] for x in read_prompts(options.prompts) if is_short(x.messages)]
 
 
 def _replayed(engine: Engine, options: Options, kinds: Mapping[str, Replies]) -> Result:

@@ -15,13 +15,12 @@ from typing import Any
 import openai
 
 from benchmarks.cases import RENAME
-from benchmarks.common import Options, Result
+from benchmarks.common import Options, Result, is_short
 from benchmarks.server import serving
 from benchmarks.workloads import WORKLOADS
 from foredraft.jobs.prompt_file import read_prompts
 
 MAX_TOKENS = 256
-_SHORT = 1000  # characters
 _HELLO = [{"role": "user", "content": "Say hello."}]
 _LOOKUP = ("--spec-type", "ngram-mod:n_max=16,n_min=2,ngram_size_n=8")
 
@@ -65,7 +64,7 @@ def measure(options: Options) -> Result:
 def _requests(options: Options) -> list[tuple[str, Any]]:
     """Five chats, an edit, a summary and three records, each with its kind."""
     prompts = [record.messages for record in read_prompts(options.prompts)]
-    short = [prompt for prompt in prompts if len(prompt[0]["content"]) < _SHORT]
+    short = list(filter(is_short, prompts))
     form, records = WORKLOADS["records"]
     return [
         *(("chat", prompt) for prompt in short[:5]),

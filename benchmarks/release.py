@@ -10,19 +10,18 @@ from contextlib import contextmanager
 from typing import Any
 
 from benchmarks.cases import RENAME, RENAMED_FILE
-from benchmarks.common import LARGE, SMALL, Options, Result
+from benchmarks.common import LARGE, SMALL, Options, Result, is_short
 from benchmarks.peers.worker import Job, open_worker
 from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.jobs.bench.compare import BUNDLED
 from foredraft.jobs.prompt_file import read_prompts
 
 _REPLY = {"max_tokens": 128}
-_SHORT = 1000  # characters
 
 
 def measure_q8(options: Options) -> Result:
     prompts = [record.messages for record in read_prompts(options.prompts)]
-    short = [prompt for prompt in prompts if len(prompt[0]["content"]) < _SHORT]
+    short = list(filter(is_short, prompts))
     rename = [{"role": "user", "content": RENAME}]
     with _workers(options, {"model": LARGE, "draft": SMALL, "weights": "q8"}) as race:
         return {
@@ -63,7 +62,7 @@ def measure_vision(options: Options) -> Result:
 
 def _drafted_and_plain(options: Options, models: Mapping[str, Any]) -> Result:
     prompts = [record.messages for record in read_prompts(options.prompts)]
-    short = [prompt for prompt in prompts if len(prompt[0]["content"]) < _SHORT]
+    short = list(filter(is_short, prompts))
     plainly = {"max_tokens": 48, "ignore_eos": True}, {"policy": "off"}
     with _workers(options, models) as race:
         return {

@@ -45,6 +45,8 @@ def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for seed, (name, layers) in enumerate({"target": 8, "twin": 8, "small": 2}.items()):
         model = make_checkpoint(root / name, seed=seed, num_hidden_layers=layers)
+        model.lm_head.weight.data[2] = 0  # so that no greedy reply ends early
+        model.save_pretrained(root / name)
         (root / "gguf").mkdir(exist_ok=True)
         write_gguf(root / f"gguf/{name}.gguf", model, root / name, "F16")
     return root
@@ -86,9 +88,8 @@ def files_of(folder):
 
 def test_auto_takes_the_distilled_sibling_by_the_targets_weights(models, machine, data, tmp_path):
     before = tokens_a_round(Engine.load(models / "target", "auto", threads=1))
-    done = run_here(
-        "train", "-m", models / "target", "--kind", "draft", "--data", data, "--threads", 1, "--json"
-    )
+    flags = "--kind", "draft", "--data", data, "--epochs", 10, "--threads", 1, "--json"
+    done = run_here("train", "-m", models / "target", *flags)
     assert "a round of three drafts went from" in done.stderr and json.loads(done.stdout)["kept"]
     (folder,) = (tmp_path / "data/foredraft/drafters").iterdir()
     assert json.loads((folder / "training.json").read_text("utf-8"))["format_version"] == 1
@@ -101,7 +102,9 @@ def test_auto_takes_the_distilled_sibling_by_the_targets_weights(models, machine
 
     # It is an ordinary model, in which only the layers' matrices have changed.
     theirs, original = map(transformers.AutoModelForCausalLM.from_pretrained, (folder, models / "small"))
-    changed = {name for name, x in theirs.state_dict().items() if not x.equal(original.state_dict()[name])}
+    changed = {
+        name for name, x in theirs.state_dict().items() if not x.equal(original.state_dict()[name].to(x))
+    }
     assert changed == {name for name in original.state_dict() if name.endswith("proj.weight")}
     chat = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template
     assert chat(user("Why?"), add_generation_prompt=True)["input_ids"] == engine.encode(user("Why?"))
@@ -109,7 +112,7 @@ def test_auto_takes_the_distilled_sibling_by_the_targets_weights(models, machine
 
 def test_the_saved_model_is_the_one_that_was_measured(models, machine, tmp_path):
     (same := tmp_path / "same.json").write_text(json.dumps(QUESTIONS[:1] * 4))
-    record = distil(job_for(models / "target", same, epochs=2, out=tmp_path / "out"), Silent())
+    record = distil(job_for(models / "target", same, epochs=4, out=tmp_path / "out"), Silent())
     engine = Engine.load(models / "target", tmp_path / "out", threads=1, draft_weights="bf16")
     reply = engine.generate(user(QUESTIONS[0]), Sampling(0, max_tokens=24), CHAIN)
     promised = 1 + sum(record["curve"][-1]["acceptance_by_depth"])
@@ -131,6 +134,17 @@ def test_any_target_and_any_small_model(models, machine, data, tmp_path, kind):
     record = distil(job_for(target, data, draft=str(start)), Silent())
     trained, untrained = (tokens_a_round(Engine.load(target, x, threads=1)) for x in ("auto", start))
     assert record["kept"] and trained > untrained
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "granite", "lfm2", "qwen3_5_text"])
+def test_small_models_of_other_families_learn(models, machine, data, tmp_path, family):
+    layer_types = {"lfm2": "conv", "qwen3_5_text": "linear_attention"}
+    settings = {"layer_types": [layer_types[family], "full_attention"]} if family in layer_types else {}
+    make_checkpoint(start := tmp_path / "start", family, head_dim=16, hidden_size=96, **settings)
+    distil(job_for(models / "target", data, draft=str(start)), Silent())
+    trained, untrained = (Engine.load(models / "target", draft, threads=1) for draft in ("auto", start))
+    assert "drafters" in trained.setup.draft and tokens_a_round(trained) > tokens_a_round(untrained)
 
 
 def test_with_no_data_the_target_writes_with_and_without_reasoning(models, machine, tmp_path, monkeypatch):
@@ -190,18 +204,8 @@ def test_bench_and_chat_name_the_command_once_for_the_general_drafter(tiny, monk
 
 def test_answers_and_the_history_are_learnt_without_writing(models, machine, data, tmp_path, monkeypatch):
     target, answers, cache = models / "target", tmp_path / "answers.jsonl", tmp_path / "cache"
-    letters = json.dumps(dict.fromkeys(Description(target).tokenizer.encode("abcdefgh"), 30))
-    flags = (
-        "--input",
-        data,
-        "--output",
-        answers,
-        "--max-tokens",
-        24,
-        "--logit-bias",
-        letters,
-        "--keep-columns",
-    )
+    letters = [f"--logit-bias={token}=30" for token in Description(target).tokenizer.encode("abcdefgh")]
+    flags = "--input", data, "--output", answers, "--max-tokens", 24, "--keep-columns", *letters
     run_here("generate", "-m", target, "--draft", "none", "--cache-dir", cache, *flags)
     lines = [json.loads(line) for line in answers.read_text("utf-8").splitlines()]
     expected = {Exchange(line["input"]["prompt"], line["text"]) for line in lines}
@@ -314,6 +318,13 @@ def test_what_cannot_be_distilled_is_refused_before_anything_is_written(models, 
     }.items():
         assert problem in run_here("train", "--kind", "draft", *flags, status=2).stderr
     assert not (tmp_path / "data").exists()
+
+    # A prompt's length shows only once the model has loaded. The corrected file then needs no --overwrite.
+    one.write_text(f"Why?\n{'x' * 600}")
+    with pytest.raises(InputError, match="line 2"):
+        distil(job_for(models / "target", one), Silent())
+    one.write_text("Why?\nHow?")
+    assert distil(job_for(models / "target", one), Silent())["curve"]
 
 
 def test_a_drafter_from_a_later_release_is_passed_over(models, machine):

@@ -193,10 +193,9 @@ def thinking_arguments(think: bool | None, effort: str | None = None) -> dict[st
 def suggest_distilling(engine: "Engine") -> None:
     """Names the command that would make a better drafter, if the general one is in use."""
     if engine.has_general_drafter:
-        command = shlex.join(["foredraft", "train", "--model", engine.setup.model, "--kind", "draft"])
-        notes.print(
-            inert(f"The drafter guesses better once it has learnt this model: {command}"), style="dim"
-        )
+        narrow = ["--weights", form] if (form := engine.setup.weights) in ("q4", "q6") else []
+        command = f"foredraft train {shlex.join(['--model', engine.setup.model, *narrow])} --kind draft"
+        notes.print(inert(f"To teach the drafter how this model writes: {command}"), style="dim")
 
 
 def warn_if_thinking_is_fixed(engine: "Engine") -> None:

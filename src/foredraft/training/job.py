@@ -37,8 +37,10 @@ class Job:
     def __post_init__(self) -> None:
         if self.kind not in _USUAL_EPOCHS:
             raise InputError(f"--kind must be draft, eagle3 or mtp, not {self.kind!r}")
-        if self.kind != "draft" and (self.draft != "auto" or self.history or self.cache_dir):
-            raise InputError("--draft, --history and --cache-dir need --kind draft")
+        if self.kind != "draft" and (self.draft != "auto" or self.history):
+            raise InputError("--draft and --history need --kind draft")
+        if self.cache_dir and not self.history:
+            raise InputError("--cache-dir says where the history is; add --history to learn from it")
         if self.kind != "draft" and not self.out:
             raise InputError(
                 "a head needs --out, its folder; --kind draft trains a small model, and needs none"

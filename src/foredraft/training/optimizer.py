@@ -1,6 +1,6 @@
 """Gradient steps, with a learning-rate schedule that spans the time limit."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +13,7 @@ DEPTH = 3  # of the draft chains that measure the acceptance rate
 class Lesson(Protocol):
     """A head or a draft model in training, with its texts and its recipe."""
 
-    parameters: Mapping[str, torch.Tensor]  # those that are trained
+    parameters: dict[str, torch.Tensor]  # those that are trained
     rows: int  # in one pass over the texts
     learning_rate: float
     warm_up_steps: int

@@ -4,7 +4,7 @@ import io
 import shutil
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,9 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.close()
+        with self._lock, suppress(OSError):
+            if not self.shards():  # it has nothing to resume, and would stand in a corrected command's way
+                self.remove()
 
     def require_disk(self, needed: int, display: Display) -> None:
         """States the most bytes that the run takes, and refuses it if the disk lacks the rest of them."""

@@ -28,7 +28,7 @@ from foredraft.training.card import distilled_card
 from foredraft.training.draft.given import Exchange, read_data, read_history
 from foredraft.training.draft.labels import Labeller
 from foredraft.training.draft.student import DraftLesson, DraftStudent
-from foredraft.training.draft.texts import BYTES_A_TOKEN, read_shard
+from foredraft.training.draft.texts import BYTES_A_TOKEN, LabelledText, read_shard
 from foredraft.training.draft.writing import Writer, prompt_batches
 from foredraft.training.fitting import fit
 from foredraft.training.job import Display, Job
@@ -153,7 +153,7 @@ def _write(
             record.encode(engine)  # so that a bad one is reported before any time is spent
         writer = Writer(run, job, seconds_to_learn, display)
         if answers and not run.shards():
-            texts, tokens = [], 0
+            texts, tokens = list[LabelledText](), 0
             for exchange in random.Random(job.seed).sample(answers, len(answers)):
                 if len(texts) < 2 or tokens < job.tokens:
                     texts.append(exchange.encode(engine))

@@ -135,5 +135,6 @@ class DraftLesson:
         runs: list[int] = []
         for text in self._held_out:
             right = self._student.logits(text).argmax(-1).cpu().numpy() == text.choices[:, 0]
-            runs += [[*right[at : at + DEPTH], False].index(False) for at in range(len(right))] + [0]
+            right = right[1:-1]  # the first token comes with the prefill, and the last needs no draft
+            runs += [[*right[at : at + DEPTH], False].index(False) for at in range(len(right) + 1)]
         return acceptance_by_depth(runs)
