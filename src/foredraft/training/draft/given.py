@@ -53,7 +53,7 @@ def _text_of(message: Mapping[str, Any]) -> str:
 
 def _stored_answer(line: Mapping[str, Any], path: Path) -> Exchange:
     """A line that `generate --output` wrote. It has its prompt only if that run kept the columns."""
-    if line["format_version"] != answer_file.FORMAT_VERSION:
+    if str(line["format_version"]) != str(answer_file.FORMAT_VERSION):
         raise InputError(f"{path} is in a format that this foredraft does not know; upgrade it")
     question = line["input"].get("prompt") if isinstance(line.get("input"), dict) else None
     return Exchange(*(text if isinstance(text, str) else "" for text in (question, line.get("text"))))

@@ -2,6 +2,7 @@
 
 import math
 import random
+import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -79,6 +80,8 @@ class DraftStudent:
             _matrix_of(module).addmm_(up, down)
         with failing_as(f"cannot write {folder}"):
             self._model.to("cpu", torch.bfloat16).save_pretrained(folder)
+        for path in folder.glob("*.safetensors"):  # the library ignores the umask, and shuts others out
+            shutil.copymode(folder / "config.json", path)
 
     def _score(self, hidden: torch.Tensor) -> torch.Tensor:
         if self._shortlist is not None:
