@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -39,7 +40,7 @@ def _drafting(engine: Engine, name: str, options: LoadOptions) -> Way:
 
 def _race(engine: Engine, prompts: Sequence[list[int]], ways: Mapping[str, Way]) -> tuple[Result, Replies]:
     """Times decoding. The model has read each prompt beforehand, and each drafter reads it in its own."""
-    replies, rounds = [], dict.fromkeys(ways, 0)
+    replies, totals = [], {name: Counter[str]() for name in ways}
     for index, prompt in enumerate(prompts):
         engine.generate(prompt, Sampling(0, max_tokens=1))
         take_turns(
@@ -47,13 +48,16 @@ def _race(engine: Engine, prompts: Sequence[list[int]], ways: Mapping[str, Way])
         )
         replies.append((prompt, ways["plain"].requests[0].output))
         for name, way in ways.items():
-            rounds[name] += way.requests[0].stats.rounds
+            stats = way.requests[0].stats
+            totals[name].update(rounds=stats.rounds, drafted=stats.drafted, drafting=stats.seconds["draft"])
     decoded = sum(len(reply) - 1 for _, reply in replies)
     return {
         name: {
             "tokens_per_second": decoded / way.seconds,
             "speedup": ways["plain"].seconds / way.seconds,
-            "tokens_per_round": decoded / rounds[name],
+            "tokens_per_round": decoded / totals[name]["rounds"],
+            "drafts_per_round": totals[name]["drafted"] / totals[name]["rounds"],
+            "share_spent_drafting": totals[name]["drafting"] / way.seconds,
         }
         for name, way in ways.items()
     }, replies

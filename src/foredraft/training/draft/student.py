@@ -21,8 +21,9 @@ from foredraft.training.optimizer import DEPTH, acceptance_by_depth
 
 RANK = 16
 _TEACHER_TEMPERATURE = 0.7
-# The best rate for a width of 576 and 20 texts. A wider model, or more steps, take a lower one.
-_LEARNING_RATE, _TUNED_WIDTH, _TUNED_TEXTS = 5e-3, 576, 20
+# The rate for a width of 576 and up to 20 texts. A wider model, or more steps, lower it. Twice as much
+# learns the habits of reasoning sooner, but its noise spoils guesses that were already good.
+_LEARNING_RATE, _TUNED_WIDTH, _TUNED_TEXTS = 2.5e-3, 576, 20
 _COMMON_TOKENS = 2048  # the lowest ids, which are on the shortlist whatever the texts have
 _LEAST_LOGPROB = -5  # a less likely rival does not put its token on the shortlist
 _STEP_TOKENS = 256  # a reply of this length has a weight of one
@@ -112,7 +113,7 @@ class DraftLesson:
     ) -> None:
         self._student, self._texts, self._held_out = student, texts, held_out
         self.parameters, self.rows = student.parameters, sum(map(len, texts))
-        lowered = _TUNED_WIDTH / student.width * (_TUNED_TEXTS / len(texts)) ** (1 / 3)
+        lowered = _TUNED_WIDTH / student.width * (_TUNED_TEXTS / len(texts)) ** 0.5
         self.learning_rate = _LEARNING_RATE * min(lowered, 1)
         labels = [text.choices[text.logprobs > _LEAST_LOGPROB] for text in texts]
         self._shortlist = np.union1d(
