@@ -21,8 +21,8 @@ from foredraft.training.optimizer import DEPTH, acceptance_by_depth
 
 RANK = 16
 _TEACHER_TEMPERATURE = 0.7
-# The rate for a width of 576 and up to 20 texts. A wider model, or more steps, lower it. Twice as much
-# learns the habits of reasoning sooner, but its noise spoils guesses that were already good.
+# The rate for a width of 576 and up to 20 texts. A wider model, or more steps, lower it. For SmolLM3-3B's
+# hour, 2.6 times as much did as well on held-out text.
 _LEARNING_RATE, _TUNED_WIDTH, _TUNED_TEXTS = 2.5e-3, 576, 20
 _COMMON_TOKENS = 2048  # the lowest ids, which are on the shortlist whatever the texts have
 _LEAST_LOGPROB = -5  # a less likely rival does not put its token on the shortlist
