@@ -43,8 +43,8 @@ class Shortlist:
         self._read = WeakKeyDictionary[Request, int]()  # how many of each request's tokens have been added
         self._respell: Respell | None = None
         self._tenant = 0
-        self._first_tokens = np.array(self._layers[0].tokens[:LENGTH] if self._layers else [], np.int64)
         for layer in self._layers:
+            self._first_tokens = np.array(layer.tokens[:LENGTH])
             layer.score_first(LENGTH)
 
     def translate_with(self, respell: Respell) -> None:
@@ -57,8 +57,7 @@ class Shortlist:
         if not self._layers:
             return
         requests = [tree.request for tree, _ in frontier]
-        is_wanted = requests[0].tenant != self._tenant and not requests[0].private
-        if is_wanted and all(request.over for request in self._read):
+        if requests[0].tenant != self._tenant and all(request.over for request in self._read):
             self._hand_over(requests[0].tenant)
         for request in filter(self._may_share, requests):
             if (read := self._read.get(request, 0)) < len(request.tokens):
