@@ -37,6 +37,8 @@ class _Informed(Drafter):
 
 
 class _GpuCosts(PassCosts):
+    follows_clock = False
+
     def observe(self, rows: int, context: int, sequences: int, seconds: float) -> None:
         super().observe(rows, context, sequences, self.seconds(rows, context, sequences))
 

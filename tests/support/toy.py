@@ -102,6 +102,8 @@ class Letters:
 class FixedCosts(PassCosts):
     """Ignores the clock, so that the planner's choices repeat."""
 
+    follows_clock = False
+
     def observe(self, *measurement):
         pass
 

@@ -24,6 +24,8 @@ class PassCosts:
     No shape is assumed, since kernels that work on blocks of rows make steps.
     """
 
+    follows_clock = True  # false in a table of stated costs, which real passes must not change
+
     def __init__(
         self, one_row: float, per_row: float, per_context: float, timed: Mapping[int, float] | None = None
     ) -> None:

@@ -112,7 +112,8 @@ class Planner:
 
     def follow_speed(self, requests: Sequence[Request], slowness: float) -> None:
         """Notes how slow a pass was, beside its time at load. After a busy spell, drafters start afresh."""
-        if self._busy_spells[load := Load.of(requests)].has_ended(slowness):
+        load = Load.of(requests)
+        if self.costs.follows_clock and self._busy_spells[load].has_ended(slowness):
             self._allowances.pop(load, None)
             self.costs.restart(one_row := slowness * self.costs.one_row_at_load)
             for drafter in self._drafters:
