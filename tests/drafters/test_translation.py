@@ -1,6 +1,7 @@
 """Draft models whose tokenizer or chat template is not the target's."""
 
 import shutil
+from datetime import date
 
 import pytest
 import tokenizers
@@ -76,6 +77,17 @@ def test_a_conversation_is_retold_as_the_drafters_template_renders_it(name, syst
     text = theirs.render_chat(messages, {}) + " Well"[name != "brackets" :]
     assert retell(text, *(marks := list(marks))) == own.render_chat(messages, {}) + "Well"
     assert retell("Once upon a time", *marks) == "Once upon a time"
+
+
+@pytest.mark.parametrize("form", ["%d %B %Y", "%a, %d %b %Y", "%Y-%m-%d"])
+def test_a_default_system_message_is_known_on_any_day(form):
+    template = TEMPLATES["a default system message"].replace("Think hard.", "It is {{ strftime_now(FORM) }}.")
+    theirs = wrapped(byte_tokenizer(), template.replace("FORM", repr(form)))
+    own, question = wrapped(byte_tokenizer(), CHATML), [{"role": "user", "content": "Why?"}]
+    for day in (date(1999, 12, 31), date(2100, 5, 1)):
+        text = theirs.render_chat(question, {"strftime_now": day.strftime})
+        assert str(day.year) in text
+        assert retell(text, turn_marks(theirs), turn_marks(own)) == own.render_chat(question, {})
 
 
 def reciting(pieces, text, seen=None):

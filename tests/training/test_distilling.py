@@ -229,7 +229,7 @@ def test_a_data_file_gives_its_answers_and_its_open_prompts(tmp_path):
 def test_what_private_text_teaches_stays_private(models, machine, data, tmp_path):
     home = shutil.copytree(models / "target", tmp_path / "mine/target")
     distil(job_for(home, data, draft=str(models / "small")), Silent())
-    folder = distilled.folder_for(Description(home), private=True)
+    folder = distilled.folders_for(Description(home)).private
     assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))
     assert Engine.load(home, "auto", threads=1).setup.draft == str(folder)
 
@@ -250,7 +250,7 @@ def test_what_private_text_teaches_stays_private(models, machine, data, tmp_path
 def test_training_again_goes_on_from_the_drafter_and_keeps_the_better(models, machine, data, monkeypatch):
     flags = "train", "-m", models / "target", "--kind", "draft", "--data", data, "--threads", 1, "--json"
     first, second = (json.loads(run_here(*flags, "--epochs", 1).stdout) for _ in range(2))
-    folder = distilled.folder_for(Description(models / "target"), private=True)
+    folder = distilled.folders_for(Description(models / "target")).private
     assert (first["draft"], second["draft"]) == (str(models / "small"), str(folder))
     kept = files_of(folder)
     monkeypatch.setattr(student, "_LEARNING_RATE", 0.0)
@@ -262,7 +262,7 @@ def test_training_again_goes_on_from_the_drafter_and_keeps_the_better(models, ma
 def test_a_full_disk_loses_neither_the_old_drafter_nor_the_run(models, machine, data, monkeypatch):
     job = job_for(models / "target", data, epochs=1)
     distil(job, Silent())
-    kept = files_of(folder := distilled.folder_for(Description(models / "target"), private=True))
+    kept = files_of(folder := distilled.folders_for(Description(models / "target")).private)
 
     def fail(path, data):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -328,7 +328,7 @@ def test_what_cannot_be_distilled_is_refused_before_anything_is_written(models, 
 
 
 def test_a_drafter_from_a_later_release_is_passed_over(models, machine):
-    folder = shutil.copytree(models / "small", distilled.folder_for(Description(models / "target"), False))
+    folder = shutil.copytree(models / "small", distilled.folders_for(Description(models / "target")).shared)
     for version, draft in ((1, folder), (2, models / "small")):
         (folder / "training.json").write_text(
             json.dumps({"format_version": version, "kind": "draft", "private": False})

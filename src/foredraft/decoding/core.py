@@ -108,9 +108,8 @@ class Core:
         if drafts := sum([len(tree.rows) - 1 for tree in trees]):
             plain_share = self._relative_costs.ratio(plain_rows, plain_rows + drafts, context, len(batch))
         accepted = sum([len(path) - 1 for _, path in paths])
-        self.planner.settle(decoding or list(prefills), plain_rows + drafts, context, plain_share, accepted)
-        if slowness and decoding:
-            self.planner.follow_speed(decoding, slowness)
+        served = decoding or list(prefills)
+        self.planner.settle(served, plain_rows + drafts, context, plain_share, accepted, slowness)
         for tree, path in paths:
             tally_round(
                 tree, path, drafted - start, pass_seconds, walked - scored, plain_share * pass_seconds

@@ -43,8 +43,8 @@ class Shortlist:
         self._read = WeakKeyDictionary[Request, int]()  # how many of each request's tokens have been added
         self._respell: Respell | None = None
         self._tenant = 0
+        self._first_tokens = np.array(self._layers[0].tokens[:LENGTH] if self._layers else [])
         for layer in self._layers:
-            self._first_tokens = np.array(layer.tokens[:LENGTH])
             layer.score_first(LENGTH)
 
     def translate_with(self, respell: Respell) -> None:

@@ -129,8 +129,8 @@ class Search:
     def _distilled(self) -> Iterator[Candidate]:
         if not distilled.store_folder().exists():  # so that no weights are read for nothing
             return
-        for private in (True, False):
-            if has_weights(folder := distilled.folder_for(self._main, private)):
+        for folder in distilled.folders_for(self._main):
+            if has_weights(folder):
                 if distilled.is_private(folder) and not self._private_drafters:
                     yield Candidate(str(folder), _DISTILLED, _refuse_private)
                 else:

@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
@@ -19,9 +20,16 @@ def store_folder() -> Path:
     return platformdirs.user_data_path("foredraft", appauthor=False) / "drafters"
 
 
-def folder_for(target: Description, private: bool) -> Path:
-    """Where a target's drafter lies. One that has learnt from a user's text is kept apart."""
-    return store_folder() / (weights_digest(target) + "-private" * private)
+class Folders(NamedTuple):
+    """Where a target's drafters lie, best first."""
+
+    private: Path  # for one that has learnt from a user's text
+    shared: Path
+
+
+def folders_for(target: Description) -> Folders:
+    digest = weights_digest(target)
+    return Folders(store_folder() / f"{digest}-private", store_folder() / digest)
 
 
 def weights_digest(model: Description) -> str:

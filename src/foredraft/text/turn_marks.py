@@ -4,6 +4,7 @@ The marks between turns are found by rendering a sample. So it works for a promp
 and for one whose reply has begun.
 """
 
+import calendar
 import re
 from itertools import takewhile
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from foredraft.text.chat_template import try_render
 from foredraft.text.tokenizer import Tokenizer
 
 _SLOT = "SLOT"  # a sample's message
+_NAMES_IN_DATES = (*calendar.month_name, *calendar.month_abbr, *calendar.day_name, *calendar.day_abbr)
+_PART_OF_DATE = re.compile(rf"\b(?:\d+|{'|'.join(filter(None, _NAMES_IN_DATES))})\b")
 
 
 class TurnMarks(NamedTuple):
@@ -22,6 +25,10 @@ class TurnMarks(NamedTuple):
     to_user: str  # between an answer and the next question
     system_opening: str = ""  # what precedes a system message
     after_system: str = "\n\n"  # between that and the first question
+
+    def find_opening(self, text: str) -> re.Match[str] | None:
+        """The opening in a conversation of any day, since some templates put today's date in it."""
+        return re.match(r"\w+".join(map(re.escape, _PART_OF_DATE.split(self.opening))), text)
 
 
 # For a draft model that has no template.
@@ -50,8 +57,8 @@ def retell(text: str, source: TurnMarks, destination: TurnMarks) -> str:
     """A conversation's text with other marks, less any default system message. Other text stays as it is."""
     if source.to_assistant not in text:
         return text
-    if text.startswith(source.opening):
-        opening, text = destination.opening, text.removeprefix(source.opening)
+    if usual := source.find_opening(text):
+        opening, text = destination.opening, text[usual.end() :]
     else:
         text = text.removeprefix(_shared_start(text, source.system_opening or source.opening))
         system, found, question = text.partition(source.after_system)

@@ -11,6 +11,7 @@ from foredraft.checkpoints.checkpoint import Checkpoint, Description
 from foredraft.errors import InputError
 from foredraft.files.writing import json_bytes, save
 from foredraft.jobs.prompt_file import read_prompts
+from foredraft.loading.distilled import RECORD_FILE
 from foredraft.models.family import ModelConfig
 from foredraft.models.registry import read_config
 from foredraft.training.card import model_card
@@ -68,7 +69,7 @@ def train(job: Job, display: Display) -> dict[str, Any]:
         record = {"format_version": FORMAT_VERSION, **settings, "corpus_tokens": corpus.rows, "curve": curve}
         record |= {"device": device.type, "cpu": engine.setup.cpu, "threads": engine.setup.threads}
         card = model_card(record, design, len(vocabulary))
-        files = {"README.md": card.encode(), "training.json": json_bytes(record)}
+        files = {"README.md": card.encode(), RECORD_FILE: json_bytes(record)}
         files |= design.files(student, recipe.teacher_temperature, checkpoint)
         for name, data in files.items():
             save(job.out / name, data)

@@ -55,7 +55,7 @@ class Planner:
         if not (drafting := [tree for tree in trees if tree.request.drafters]):
             return trees
         start, self._spending = time.perf_counter(), Spending()
-        allowance = self._allowance_for(requests)
+        allowance = self._allowance_for(Load.of(requests))
         by_level = [tree for tree in drafting if not tree.prunable]
         by_value = [tree for tree in drafting if tree.prunable]
         looked_up = [tree for tree in by_value if allowance.allows_lookups(tree.request)]
@@ -93,31 +93,31 @@ class Planner:
             self._spending.seconds += time.perf_counter() - start
 
     def settle(
-        self, requests: Sequence[Request], rows: int, context: int, plain_share: float, accepted: int
+        self,
+        requests: Sequence[Request],
+        rows: int,
+        context: int,
+        plain_share: float,
+        accepted: int,
+        slowness: float,
     ) -> None:
         """Enters a finished pass in the allowance. Without drafts it would take `plain_share` of its time.
 
-        `requests` are those that it decoded or, if there were none, those that it prefilled.
+        `requests` are those that it decoded or, if there were none, those that it prefilled. `slowness` is
+        its time over what it would have taken at load, or 0 if it prefilled.
         """
         spending, self._spending = self._spending, Spending()
         drafted = [request for request in requests if request.drafters]
         if not drafted or not all(map(weighs_drafts, drafted)):
             return
         # The table gives the seconds, since one stalled pass would seem a great gain or loss.
-        count = len(requests)
+        load, count = Load.of(requests), len(requests)
         seconds = self.costs.expected(rows, context, count)
         plain = plain_share * seconds
         a_token = min(self.costs.expected(count, context, count), plain) / count if accepted else 0.0
-        self._allowance_for(requests).settle(spending, plain, accepted * a_token - (seconds - plain))
-
-    def follow_speed(self, requests: Sequence[Request], slowness: float) -> None:
-        """Notes how slow a pass was, beside its time at load. After a busy spell, drafters start afresh."""
-        load = Load.of(requests)
-        if self.costs.follows_clock and self._busy_spells[load].has_ended(slowness):
-            self._allowances.pop(load, None)
-            self.costs.restart(one_row := slowness * self.costs.one_row_at_load)
-            for drafter in self._drafters:
-                drafter.forget_costs(_HOPED_SHARE * one_row)
+        self._allowance_for(load).settle(spending, plain, accepted * a_token - (seconds - plain))
+        if slowness and self.costs.follows_clock and self._busy_spells[load].has_ended(slowness):
+            self._start_afresh(load, slowness * self.costs.one_row_at_load)
 
     def release(self, request: Request) -> None:
         for drafter in self._drafters:
@@ -126,8 +126,15 @@ class Planner:
                     drafter.release(request)
                 request.drafting.remove(drafter.name)
 
-    def _allowance_for(self, requests: Sequence[Request]) -> Allowance:
-        if (load := Load.of(requests)) not in self._allowances:
+    def _start_afresh(self, load: Load, one_row_seconds: float) -> None:
+        """Forgets the debts and the times of a busy spell."""
+        del self._allowances[load]
+        self.costs.restart(one_row_seconds)
+        for drafter in self._drafters:
+            drafter.forget_costs(_HOPED_SHARE * one_row_seconds)
+
+    def _allowance_for(self, load: Load) -> Allowance:
+        if load not in self._allowances:
             self._allowances[load] = Allowance(load, self.costs.expected(1, 0, 1))
         return self._allowances[load]
 

@@ -52,7 +52,8 @@ def distil(job: Job, display: Display) -> dict[str, Any]:
         raise InputError("training needs two or more prompts or answers, so that one is held out")
     name, start = _start(job, target.description, given, display)
     private = given or distilled.is_private(start.source.folder)
-    out = job.out or distilled.folder_for(target.description, private)
+    usual = distilled.folders_for(target.description)
+    out = job.out or (usual.private if private else usual.shared)
     settings |= {"history": job.history, "private": private, "start": distilled.weights_digest(start)}
     improves = out.resolve() == start.source.folder.resolve() and distilled.is_distilled(out)
     run, model = RunFolder(out, settings, job.overwrite, improves), _trainable(start)

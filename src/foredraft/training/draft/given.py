@@ -68,7 +68,9 @@ def read_history(cache_dir: Path, tokenizer: Tokenizer) -> Iterator[Exchange]:
         question, answer = "", tokenizer.decode(tokens, special=True)
         if marks:
             question, _, answer = answer.rpartition(marks.to_assistant)
-            for mark in filter(str.strip, (marks.opening, marks.after_system, marks.to_user)):
+            if opening := marks.find_opening(question):
+                question = question[opening.end() :]
+            for mark in filter(str.strip, (marks.after_system, marks.to_user)):
                 question = question.rpartition(mark)[2]
         if answer.strip():
             yield Exchange(question, answer)
