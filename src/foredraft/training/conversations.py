@@ -46,9 +46,16 @@ class OwnQuestions:
         return _answer(self._engine, questions, rng, greedy=index == 0)
 
     def finish(
-        self, openers: Sequence[Opener], rng: random.Random, passage_tokens: tuple[int, int] = _PASSAGE_TOKENS
+        self,
+        openers: Sequence[Opener],
+        rng: random.Random,
+        passage_tokens: tuple[int, int] = _PASSAGE_TOKENS,
+        question_ends: str = "?",
     ) -> list[list[int]]:
-        """A prompt for each opener that the model makes a whole question of."""
+        """A prompt for each opener that the model makes a whole question of.
+
+        A question that runs on is cut at the last of the characters in `question_ends`.
+        """
         engine, tokenizer = self._engine, self._engine.tokenizer
         encode_start = tokenizer.encode if tokenizer.is_for_chat else tokenizer.encode_prompt
         starts = [encode_start(self._before + opener.start) for opener in openers]
@@ -60,7 +67,8 @@ class OwnQuestions:
         questions = []
         for opener, start, reply in zip(openers, starts, engine.generate_batch(starts, options), strict=True):
             finished = reply.finish_reason == "stop"
-            words = reply.token_ids[:-1] if finished else self._whole_sentences(reply.token_ids, opener.task)
+            marks = "." if opener.task else question_ends
+            words = reply.token_ids[:-1] if finished else self._whole_sentences(reply.token_ids, marks)
             ending = f"\n\n{opener.task}{self._after}" if opener.task else self._after
             question = [*start, *words, *tokenizer.encode(ending)]
             if words and len(question) < engine.target.context_length - 1:
@@ -68,10 +76,10 @@ class OwnQuestions:
         # A base model finishes no turn, and simply goes on from the openers.
         return questions or starts
 
-    def _whole_sentences(self, tokens: list[int], task: str | None) -> list[int]:
-        """Cuts a passage at its last full stop, or a question at its last question mark."""
-        mark, decode = "." if task else "?", self._engine.tokenizer.decode
-        ends = [place for place, token in enumerate(tokens, 1) if decode([token]).endswith(mark)]
+    def _whole_sentences(self, tokens: list[int], marks: str) -> list[int]:
+        """Cuts a text after the last token that ends with one of these characters."""
+        decode = self._engine.tokenizer.decode
+        ends = [place for place, token in enumerate(tokens, 1) if decode([token]).endswith(tuple(marks))]
         return tokens[: max(ends, default=0)]
 
 

@@ -58,15 +58,27 @@ _FOREIGN = {
     "German": _choices("Der | Die | Das | Wir | Im"),
     "Spanish": _choices("El | La | Los | En | Cuando"),
 }
-# Half are Chinese, since a small draft model spells it in pieces of characters, and so forgets it soonest.
-_FOREIGN_QUESTIONS = _choices("""
-    请解释 | 为什么 | 请写一段关于 | 我想知道 | 如何 | 请介绍一下 | 什么是 | 请比较
-    | Explique | Pourquoi | Warum | Erkläre mir | ¿Cómo | Escribe | Come si | Почему
-""")
+_EUROPEAN_QUESTIONS = _choices(
+    "Explique | Pourquoi | Warum | Erkläre mir | ¿Cómo | Escribe | Come si | Почему"
+)
+_CHINESE_QUESTIONS = _choices(
+    "请解释 | 为什么 | 请写一段关于 | 我想知道 | 如何 | 请介绍一下 | 什么是 | 请比较"
+)
+# Without a subject, SmolLM3-3B's Chinese questions were all about programming.
+_CHINESE_SUBJECTS = _choices(
+    "古代 | 健康 | 动物 | 音乐 | 经济 | 教育 | 城市 | 运动 | 传统 | 地球 | 植物 | 家庭 | 电影 | 工作"
+)
 
 
-def draw_foreign_opener(rng: random.Random) -> Opener:
-    return Opener(rng.choice(_FOREIGN_QUESTIONS))
+def draw_rare_openers(rng: random.Random) -> list[Opener]:
+    """Openers for the kinds of text that a draft model forgets while it learns English prose.
+
+    Chinese has more of them than other languages, since a small model spells it in pieces of characters.
+    """
+    pick = rng.choice
+    chinese = [pick(_CHINESE_QUESTIONS) + pick(_CHINESE_SUBJECTS) for _ in range(3)]
+    code = [pick(_CODING).format(pick(_LANGUAGES)) for _ in range(4)]
+    return list(map(Opener, [*chinese, pick(_EUROPEAN_QUESTIONS), *code]))
 
 
 def draw_opener(rng: random.Random) -> Opener:

@@ -35,8 +35,8 @@ from foredraft.training.job import Display, Job
 from foredraft.training.run_folder import RunFolder
 from foredraft.training.shards import read_array
 
-_PLANNED_EPOCHS = 2  # writing ends when the time that is left allows so many passes
-_HELD_OUT_EVERY, _MOST_HELD_OUT = 8, 12  # texts. An even step picks those that were written greedily.
+_HELD_OUT_EVERY = 8  # texts, until enough are held out
+_LEAST_HELD_OUT, _HELD_OUT_SHARE = 12, 0.04  # enough is so many texts, or this share of a large corpus
 _MEMORY_A_WEIGHT = 10  # bytes, while it is loaded as float32 and then trained
 _DISK_A_WEIGHT = 3  # bytes: two for the result, and the checkpoints of its updates
 
@@ -68,12 +68,11 @@ def distil(job: Job, display: Display) -> dict[str, Any]:
         if not run.load("written"):
             # The start is part of the seed, so that a drafter that is trained again gets new texts.
             seed = f"{job.seed} {settings['start']}"
-            seconds_to_learn = min(_PLANNED_EPOCHS, job.most_epochs) * student.seconds_a_token()
-            _write(job, run, prompts if given else None, answers, seed, seconds_to_learn, display)
+            _write(job, run, prompts if given else None, answers, seed, student.seconds_a_token(), display)
         began, shards = time.monotonic(), run.shards()
         label = Labeller(tokenizer, target.tokenizer, student.vocab_size, student.context_length)
         texts = [text for path in shards for text in map(label, read_shard(path)) if len(text.choices)]
-        held_out = texts[::_HELD_OUT_EVERY][:_MOST_HELD_OUT]
+        held_out = texts[::_HELD_OUT_EVERY][: max(_LEAST_HELD_OUT, int(_HELD_OUT_SHARE * len(texts)))]
         del texts[: _HELD_OUT_EVERY * len(held_out) : _HELD_OUT_EVERY]
         if not texts:
             run.remove()

@@ -138,7 +138,7 @@ class DraftLesson:
     def acceptance(self) -> list[float]:
         runs: list[int] = []
         for text in self._held_out:
-            right = self._student.logits(text).argmax(-1).cpu().numpy() == text.choices[:, 0]
+            right = self._student.logits(text).argmax(-1).cpu().numpy() == text.likeliest
             right = right[1:-1]  # the first token comes with the prefill, and the last needs no draft
             runs += [[*right[at : at + DEPTH], False].index(False) for at in range(len(right) + 1)]
         return acceptance_by_depth(runs)

@@ -27,6 +27,11 @@ class LabelledText:
     def reply(self) -> list[int]:
         return [int(token) for token in self.choices[:, 0]]
 
+    @property
+    def likeliest(self) -> NDArray[np.int32]:
+        """What greedy decoding would choose at each place, which a sampled reply may not have."""
+        return np.take_along_axis(self.choices, self.logprobs.argmax(1)[:, None], 1)[:, 0]
+
     def __len__(self) -> int:
         return len(self.prompt) + len(self.choices)
 

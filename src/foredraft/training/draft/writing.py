@@ -12,7 +12,7 @@ from foredraft.jobs.prompt_file import PromptRecord
 from foredraft.training.conversations import OwnQuestions
 from foredraft.training.draft.texts import CHOICES, LabelledText, make_shard, read_shard
 from foredraft.training.job import Display, Job
-from foredraft.training.openers import draw_foreign_opener, draw_opener
+from foredraft.training.openers import draw_opener, draw_rare_openers
 from foredraft.training.run_folder import RunFolder
 from foredraft.training.shards import read_array
 
@@ -20,8 +20,11 @@ BATCH = 16  # enough rows to keep a CPU busy, and few enough that a killed run l
 _REPLY_TOKENS = 256
 _LEAST_REPLY_TOKENS = 32  # that are written even when the time is up
 _PASSAGE_TOKENS = (40, 80)  # in a prompt. They are not learnt, and longer ones took a quarter of the time.
+_QUESTION_ENDS = "?.？。"  # noqa: RUF001 (Chinese has its own; most requests for code end with a full stop)
 _OTHER_MODE_EVERY = 3  # batches. The rest reason, or do not, as the template does by default.
 _TEMPERATURE = 0.8  # of every second reply, for variety. The others are greedy.
+_TRAINING_FOR_WRITING = 0.5  # seconds that are set aside for each one of writing,
+_PLANNED_PASSES = 2  # if that is enough for one pass, and no more than for this many
 
 Prompts = Callable[[int], list[list[int]]]  # gives a repeatable batch by its number, or none past the end
 
@@ -36,6 +39,7 @@ def reasoning_modes(engine: Engine) -> list[dict[str, Any]]:
 def prompt_batches(engine: Engine, records: Sequence[PromptRecord] | None, seed: str) -> Prompts:
     """Batches of these records' prompts or, if there is no file of them, of the target's own questions."""
     modes = reasoning_modes(engine)
+    rare_batch = 0 if modes[-1].get("enable_thinking") else 1  # of every three, one that does not reason
     shuffled = random.Random(seed).sample(records or (), len(records or ()))
 
     def batch(index: int) -> list[list[int]]:
@@ -43,8 +47,12 @@ def prompt_batches(engine: Engine, records: Sequence[PromptRecord] | None, seed:
         if records is not None:
             return [x.encode(engine, arguments) for x in shuffled[index * BATCH : (index + 1) * BATCH]]
         rng = random.Random(f"{seed} {index}")
-        openers = [*(draw_opener(rng) for _ in range(BATCH - 1)), draw_foreign_opener(rng)]
-        return OwnQuestions(engine, arguments=arguments).finish(openers, rng, _PASSAGE_TOKENS)
+        # A reply that reasons does so in English prose, and is cut before any code or other language.
+        openers = draw_rare_openers(rng)[:BATCH] if index % _OTHER_MODE_EVERY == rare_batch else []
+        openers += [draw_opener(rng) for _ in range(BATCH - len(openers))]
+        rng.shuffle(openers)  # a place decides whether a text is sampled, and whether it is held out
+        questions = OwnQuestions(engine, arguments=arguments)
+        return questions.finish(openers, rng, _PASSAGE_TOKENS, _QUESTION_ENDS)
 
     return batch
 
@@ -53,7 +61,7 @@ class Writer:
     """Adds shards of texts to a run. Its clock goes on from that of the last shard."""
 
     def __init__(self, run: RunFolder, job: Job, seconds_to_learn: float, display: Display) -> None:
-        """Each token that is written sets aside `seconds_to_learn` for the second stage."""
+        """`seconds_to_learn` is what one pass of the second stage takes for each token."""
         self._run, self._job, self._seconds_to_learn, self._display = run, job, seconds_to_learn, display
         shards = run.shards()
         self._tokens = sum(len(text.choices) for path in shards for text in read_shard(path))
@@ -74,8 +82,11 @@ class Writer:
 
     def _progress(self, fresh_tokens: int) -> float:
         tokens = self._tokens + fresh_tokens
-        seconds = time.monotonic() - self._began + tokens * self._seconds_to_learn
-        return max(seconds / (60 * self._job.minutes), tokens / self._job.tokens)
+        writing, one_pass = time.monotonic() - self._began, tokens * self._seconds_to_learn
+        # New text teaches more than a second pass, so passes are repeated only where writing is dear.
+        most_passes = min(_PLANNED_PASSES, self._job.most_epochs)
+        training = min(max(_TRAINING_FOR_WRITING * writing, one_pass), most_passes * one_pass)
+        return max((writing + training) / (60 * self._job.minutes), tokens / self._job.tokens)
 
     def _answer(self, engine: Engine, prompts: list[list[int]], rng: random.Random) -> list[LabelledText]:
         written = count(1)
