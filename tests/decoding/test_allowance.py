@@ -43,6 +43,20 @@ class Counter(Drafter):
         return [Guess([(node.token + 1) % 50], [0.9]) for _, nodes in frontier for node in nodes]
 
 
+class SlowCounter(Counter):
+    """Takes a hundredth of a pass for each node, and helps only the requests that begin with a 1."""
+
+    def __init__(self, clock):
+        self.clock = clock
+
+    def propose(self, frontier):
+        helped = [tree.request.tokens[0] == 1 for tree, nodes in frontier for _ in nodes]
+        self.clock[0] += len(helped) * PASS / 100
+        return [
+            guess if helps else None for guess, helps in zip(super().propose(frontier), helped, strict=True)
+        ]
+
+
 def draft_model(clock, logits, share=0.3):
     model = timed_target(clock, lambda rows: share * pass_seconds(rows))
     model.logits_after = logits
@@ -91,6 +105,24 @@ def test_a_drafter_that_does_not_pay_loses_little_time(clock, monkeypatch, case)
     assert LOSING[case](clock) > 0.97
     monkeypatch.setattr(allowance, "SHARE", 100)
     assert LOSING[case](clock) < 0.95
+
+
+@pytest.mark.parametrize(("helped", "places", "least"), [(8, 16, 0.97), (16, 16, 1.3), (8, 8, 1.2)])
+def test_a_batch_gains_only_if_its_slowest_request_does_or_others_wait(clock, helped, places, least):
+    def seconds(speculation):
+        table = {rows: PASS * (1 + rows / 10) for rows in range(1, 513)}
+        costs = PassCosts(table[1], 0, 0, table)
+        engine = ToyEngine(timed_target(clock, table.get), [SlowCounter(clock)], costs, max_batch=places)
+        start, sampling = clock[0], Sampling(0, max_tokens=100)
+        count = 16 if places == 16 else 48
+        requests = [engine.add([int(at % 16 < helped), at], sampling, speculation) for at in range(count)]
+        while not all(request.over for request in requests):
+            engine.core.step()
+            for request in requests:
+                request.outbox.clear()
+        return clock[0] - start
+
+    assert seconds(PLAIN) / seconds(Speculation()) > least
 
 
 def test_a_good_model_may_read_a_prompt_that_takes_longer_than_its_allowance(clock, monkeypatch):

@@ -8,7 +8,7 @@ from foredraft.decoding.acceptance import await_scores
 from foredraft.decoding.drafter import Drafter
 from foredraft.decoding.node import Node
 from foredraft.decoding.planning.costs import PassCosts
-from foredraft.decoding.planning.planner import Planner
+from foredraft.decoding.planning.planner import FinishedPass, Planner
 from foredraft.decoding.planning.relative_costs import RelativeCosts
 from foredraft.decoding.protocols import Rows, Scores, Target
 from foredraft.decoding.request import Request, failing
@@ -107,9 +107,12 @@ class Core:
         plain_rows = len(trees) + prefill_rows
         if drafts := sum([len(tree.rows) - 1 for tree in trees]):
             plain_share = self._relative_costs.ratio(plain_rows, plain_rows + drafts, context, len(batch))
-        accepted = sum([len(path) - 1 for _, path in paths])
-        served = decoding or list(prefills)
-        self.planner.settle(served, plain_rows + drafts, context, plain_share, accepted, slowness)
+        accepted = dict.fromkeys(decoding or prefills, 0)
+        accepted |= {tree.request: len(path) - 1 for tree, path in paths}
+        others_wait = bool(self.scheduler.waiting)
+        self.planner.settle(
+            FinishedPass(accepted, plain_rows + drafts, context, plain_share, slowness, others_wait)
+        )
         for tree, path in paths:
             tally_round(
                 tree, path, drafted - start, pass_seconds, walked - scored, plain_share * pass_seconds

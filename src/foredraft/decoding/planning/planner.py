@@ -2,9 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from foredraft.decoding.drafter import Drafter
@@ -23,6 +23,17 @@ from foredraft.decoding.request import Request, failing
 from foredraft.decoding.tree import Tree, weighs_drafts
 
 _HOPED_SHARE = 0.1  # of a plain pass: the most that a drafter's is expected to take after a busy spell
+
+
+class FinishedPass(NamedTuple):
+    """What the allowance needs to know of one of the target's passes."""
+
+    accepted: Mapping[Request, int]  # drafts, for each request that it decoded or, if none, that it prefilled
+    rows: int
+    context: int  # the cached tokens of all its requests
+    plain_share: float  # of its time, that it would have taken without drafts
+    slowness: float  # its time over what it would have taken at load, or 0 if it prefilled
+    others_wait: bool  # for a place in the batch
 
 
 class Planner:
@@ -92,30 +103,20 @@ class Planner:
             self._grower.learn(request, path)
             self._spending.seconds += time.perf_counter() - start
 
-    def settle(
-        self,
-        requests: Sequence[Request],
-        rows: int,
-        context: int,
-        plain_share: float,
-        accepted: int,
-        slowness: float,
-    ) -> None:
-        """Enters a finished pass in the allowance. Without drafts it would take `plain_share` of its time.
-
-        `requests` are those that it decoded or, if there were none, those that it prefilled. `slowness` is
-        its time over what it would have taken at load, or 0 if it prefilled.
-        """
+    def settle(self, finished: FinishedPass) -> None:
+        """Enters a pass in the allowance."""
         spending, self._spending = self._spending, Spending()
+        requests = list(finished.accepted)
         drafted = [request for request in requests if request.drafters]
         if not drafted or not all(map(weighs_drafts, drafted)):
             return
         # The table gives the seconds, since one stalled pass would seem a great gain or loss.
-        load, count = Load.of(requests), len(requests)
-        seconds = self.costs.expected(rows, context, count)
-        plain = plain_share * seconds
-        a_token = min(self.costs.expected(count, context, count), plain) / count if accepted else 0.0
-        self._allowance_for(load).settle(spending, plain, accepted * a_token - (seconds - plain))
+        load = Load.of(requests)
+        seconds = self.costs.expected(finished.rows, finished.context, len(requests))
+        plain = finished.plain_share * seconds
+        saved = self._seconds_saved(finished, load, plain) - (seconds - plain)
+        self._allowance_for(load).settle(spending, plain, saved)
+        slowness = finished.slowness
         if slowness and self.costs.follows_clock and self._busy_spells[load].has_ended(slowness):
             self._start_afresh(load, slowness * self.costs.one_row_at_load)
 
@@ -125,6 +126,21 @@ class Planner:
                 with failing(request):
                     drafter.release(request)
                 request.drafting.remove(drafter.name)
+
+    def _seconds_saved(self, finished: FinishedPass, load: Load, plain_seconds: float) -> float:
+        """The time that plain decoding would take for a pass's accepted drafts."""
+        accepted, context, count = finished.accepted, finished.context, len(finished.accepted)
+        if not (tokens := sum(accepted.values())):
+            return 0.0
+        a_pass = min(self.costs.expected(count, context, count), plain_seconds)
+        if finished.others_wait or not load.large:
+            return tokens * a_pass / count
+        # The batch lasts as long as its slowest request. The others' drafts save later rows, but no pass.
+        half = count // 2
+        without_half = self.costs.expected(count - half, context * (count - half) // count, count - half)
+        a_row = min(max(a_pass - without_half, 0) / half, a_pass / count)
+        slowest = max(accepted, key=lambda request: request.tokens_left + accepted[request])
+        return tokens * a_row + accepted[slowest] * (a_pass - count * a_row)
 
     def _start_afresh(self, load: Load, one_row_seconds: float) -> None:
         """Forgets the debts and the times of a busy spell."""
