@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -162,6 +163,38 @@ def test_with_no_data_the_target_writes_with_and_without_reasoning(models, machi
     assert not record["private"] and 0 < record["corpus_tokens"] < 400
     endings = [Description(target).tokenizer.decode(prompt[-1:]) for prompt in prompts]
     assert endings[:12] == [*"++++----++++"]
+
+
+def test_requests_for_code_and_in_chinese_are_kept_and_answered_without_reasoning(
+    tiny, tmp_path, monkeypatch
+):
+    target = shutil.copytree(tiny, tmp_path / "reasons")
+    engine = Engine.load(target, threads=1)
+    assert engine.tokenizer.decode(ramble := engine.tokenizer.encode("x. y")) == "x. y"
+    runs_on = SimpleNamespace(token_ids=ramble, finish_reason="length")
+    monkeypatch.setattr(Engine, "generate_batch", lambda self, starts, options: [runs_on] * len(starts))
+    for reasons in ("enable_thinking is not false", "enable_thinking is true"):
+        template = f"{{{{ messages[0].content }}}}{{{{ '+' if {reasons} else '-' }}}}"
+        (target / "chat_template.jinja").write_text(template)
+        batch = writing.prompt_batches(Engine.load(target, threads=1), None, "seed")
+        prompts = [engine.tokenizer.decode(prompt) for index in range(3) for prompt in batch(index)]
+        assert len(prompts) == 3 * writing.BATCH and not any("x. y" in prompt for prompt in prompts)
+        assert [prompt[-1] for prompt in prompts if prompt[0] >= "\u4e00"] == [*"---"]
+
+
+@pytest.mark.parametrize(("seconds_to_write", "tokens"), [(0.01, 2000), (0.06, 666), (0.2, 250)])
+def test_training_gets_a_third_of_the_time_within_one_or_two_passes(monkeypatch, seconds_to_write, tokens):
+    now = [0.0]
+    monkeypatch.setattr(writing.time, "monotonic", lambda: now[0])
+    writer = writing.Writer(SimpleNamespace(shards=list), job_for("any", minutes=1), 0.02, Silent())
+    now[0] = tokens * seconds_to_write
+    assert writer._progress(tokens) == pytest.approx(1, rel=0.01)
+
+
+def test_a_sampled_text_is_judged_by_the_targets_likeliest_tokens():
+    text = LabelledText.given([0], [5, 6])
+    text.choices[1, 1], text.logprobs[1, :2] = 7, np.log([0.1, 0.9])
+    assert text.likeliest.tolist() == [5, 7]
 
 
 def test_rivals_are_spelt_in_the_draft_models_tokens(tiny):
@@ -349,7 +382,7 @@ def test_the_digest_that_stored_drafters_are_filed_under_stays_the_same(tmp_path
 @pytest.mark.slow
 def test_the_general_drafter_learns_how_granite_writes(tmp_path):
     model = "ibm-granite/granite-4.0-350m"
-    record = distil(Job(model, tmp_path, kind="draft", draft=SMALL, tokens=8000, epochs=1), Silent())
+    record = distil(Job(model, tmp_path, kind="draft", draft=SMALL, tokens=18000, epochs=1), Silent())
     assert record["kept"] and Path(tmp_path, "README.md").exists()
 
     def rounds(draft):
