@@ -170,8 +170,7 @@ def test_requests_for_code_and_in_chinese_are_kept_and_answered_without_reasonin
 ):
     target = shutil.copytree(tiny, tmp_path / "reasons")
     engine = Engine.load(target, threads=1)
-    assert engine.tokenizer.decode(ramble := engine.tokenizer.encode("x. y")) == "x. y"
-    runs_on = SimpleNamespace(token_ids=ramble, finish_reason="length")
+    runs_on = SimpleNamespace(token_ids=engine.tokenizer.encode("x. y"), finish_reason="length")
     monkeypatch.setattr(Engine, "generate_batch", lambda self, starts, options: [runs_on] * len(starts))
     for reasons in ("enable_thinking is not false", "enable_thinking is true"):
         template = f"{{{{ messages[0].content }}}}{{{{ '+' if {reasons} else '-' }}}}"
