@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -165,6 +166,16 @@ def test_any_order_of_requests_reads_its_own_rows_and_leaks_no_page(
     assert reused > 100 and sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= store.limit
     model.clear_cache()
     assert model.index.page_counts()["free"] == pages and not (window and model.index.windows.resident_pages)
+
+
+@pytest.mark.parametrize("seed", [1, 5], ids=["its window", "its state"])
+def test_pages_on_disk_that_lead_to_no_state_do_not_cost_the_prefix_in_memory(seed, tmp_path, monkeypatch):
+    """These orders reach that case only if every write has finished at once."""
+    at_once = SimpleNamespace(submit=lambda write, *arguments: write(*arguments), shutdown=lambda: None)
+    monkeypatch.setattr("foredraft.cache.cache_dir.ThreadPoolExecutor", lambda *_: at_once)
+    test_any_order_of_requests_reads_its_own_rows_and_leaks_no_page(
+        seed, 400, 40, 6, True, tmp_path, monkeypatch
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))

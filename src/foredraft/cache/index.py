@@ -103,7 +103,7 @@ class PrefixIndex:
         """A live sequence that holds the longest usable prefix of `tokens` in memory. See `restore`."""
         sequence = self._pin(tokens, salt)
         if self.disk and not sequence.private:
-            sequence.to_restore = tokens, salt
+            sequence.to_restore = tokens, salt, sequence.state
         self.save_state(sequence, sequence.length, sequence.state)  # which counts as a use of it
         self.make_room_for_states(0)
         return sequence
@@ -116,7 +116,7 @@ class PrefixIndex:
         """
         if not (self.disk and sequence.to_restore):
             return True
-        tokens, salt = sequence.to_restore
+        tokens, salt, start_state = sequence.to_restore
         if self.reserve(sequence, len(tokens)):
             while self.disk.load_page(sequence, tokens):
                 sequence.state = None  # it belongs to a shorter prefix
@@ -127,6 +127,7 @@ class PrefixIndex:
             if state or sequence.length > sequence.start:  # what was loaded is now matched like anything else
                 sequence.state = None
                 self.release(sequence)
+                self.save_state(sequence, sequence.start, start_state)  # it may have been evicted since
                 self.save_state(sequence, length, state)
                 vars(sequence).update(vars(matched := self.acquire(tokens, salt)))
                 self.live.add(sequence)  # in place of `matched`, since its caller holds this one

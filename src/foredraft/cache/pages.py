@@ -43,7 +43,8 @@ class PagedSequence:
     resume_points: tuple[int, int] = (0, 0)  # where its prompt parts from a cached one, and where it ends
     trimmed_pages: int = 0  # how many have left its sliding window
     saved_pages: int = 0  # how many are on disk, or queued for it
-    to_restore: tuple[Sequence[int], int] | None = None  # the tokens and salt still to look for on disk
+    # The tokens and salt still to look for on disk, and the recurrent state at `start`, to fall back on.
+    to_restore: tuple[Sequence[int], int, Any] | None = None
     opened_ns: int = field(default_factory=time.time_ns)
 
     @property

@@ -27,9 +27,7 @@ class Windows:
         behind = range(sequence.trimmed_pages, self._before(sequence.length).start if self._window else 0)
         for index in (index for index in behind if sequence.pages[index] in self.resident_pages):
             holders = [one for one in live if one.pages[index : index + 1] == [sequence.pages[index]]]
-            needed = any(
-                index in self._before(at) for one in holders for at in (one.length, *one.resume_points)
-            )
+            needed = any(index in self._before(at) for one in holders for at in _ways_on(one))
             if not needed and not any(map(forks, sequence.keys[index : index + reach])):
                 self.drop([sequence.pages[index]])
         sequence.trimmed_pages = behind.stop
@@ -42,3 +40,9 @@ class Windows:
     def _before(self, length: int) -> range:
         """Which of a sequence's pages are kept so that it can go on from this length."""
         return range(max(length - self._window - REWIND, 0) // PAGE_SLOTS, page_count(length))
+
+
+def _ways_on(sequence: PagedSequence) -> list[int]:
+    """The lengths from which a sequence, or a later one with its text, may go on."""
+    # If the disk has more pages but no recurrent state for them, a restore goes back to where it began.
+    return [sequence.length, *sequence.resume_points, *([sequence.start] if sequence.to_restore else [])]
