@@ -43,7 +43,10 @@ def cross(target):
     )
 
 
-@pytest.mark.parametrize("target", TARGETS)
+# Intel Macs take longest, and the other two targets compile every source that they use.
+@pytest.mark.parametrize(
+    "target", [pytest.param(x, marks=[pytest.mark.slow] * (x == "x86_64-macos")) for x in TARGETS]
+)
 @pytest.mark.thorough
 def test_all_the_sources_compile(tmp_path, target):
     options, header = [], ""
