@@ -17,7 +17,9 @@ from support.torch_backend import DEVICES, TREE, ids, load
 from foredraft import Engine, InputError, Sampling, Speculation
 from foredraft.backends.torch import attention
 from foredraft.backends.torch.kv_cache import KVCache
+from foredraft.backends.torch.pretrained import Pretrained
 from foredraft.backends.torch.scores import TorchScores
+from foredraft.checkpoints.checkpoint import Description
 
 PROMPTS = [np.random.default_rng(size).integers(3, 259, size).tolist() for size in (1, 6, 19, 140)]
 
@@ -186,6 +188,10 @@ def test_a_checkpoints_code_is_never_run(tmp_path):
     edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "own.Model"}, attn_implementation="./own")
     assert load(tmp_path).generate(SHORT_PROMPTS[0], Sampling(0, max_tokens=2)).token_ids
     assert not (tmp_path / "ran").exists()
+
+
+def test_transformers_is_not_left_to_fetch_kernels_from_the_hub(tiny):
+    assert not Pretrained(Description(tiny)).load(torch.float32, torch.device("cpu")).use_kernels
 
 
 def test_a_fallback_from_paged_attention_says_why(tiny, monkeypatch):

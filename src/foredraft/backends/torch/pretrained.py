@@ -108,6 +108,7 @@ def load_strictly(
             config=config,
             dtype=dtype,
             trust_remote_code=False,
+            use_kernels=False,  # with which transformers may download code from the hub, and run it
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **options,
