@@ -80,7 +80,9 @@ def test_so_are_every_other_familys(tmp_path, variant):
     if variant in VARIANTS:
         # Two of Granite's experts nearly tie in one row, where bf16 takes the other. So it takes them all.
         steady = {"num_experts_per_tok": 5} if variant.startswith("granite ") else {}
-        reference = make_variant(tmp_path, variant, num_attention_heads=2, **steady)
+        # Phi-4's factors of LongRoPE are for the usual size of head.
+        fewer_heads = {} if variant == "phi4-mini" else {"num_attention_heads": 2}
+        reference = make_variant(tmp_path, variant, **fewer_heads | steady)
     else:
         reference = make_checkpoint(tmp_path, variant, **TWO_LAYERS)
     assert_exact_and_right(load(tmp_path).target, reference, 0.02)

@@ -21,7 +21,7 @@ _CAPTURING = threading.Lock()  # waiting for the whole GPU or freeing its memory
 
 @dataclass(frozen=True)
 class Tuning:
-    """The kernels' settings, none of them measured. Some change how sums round, but for all rows alike."""
+    """The kernels' settings, none of them tuned. Some change how sums round, but for all rows alike."""
 
     programs: int  # that keep the GPU busy. Products and attention are split until they have about so many.
     stages: int = 4  # of a product's pipeline
