@@ -133,6 +133,16 @@ def test_every_guess_is_right_whichever_has_the_longer_tokens(own, theirs):
     assert all(tokens[:-2] == of_pieces(own).encode(TEXT * 9)[: len(tokens) - 2] for tokens in seen)
 
 
+def test_the_price_of_a_call_soon_follows_the_passes_that_it_takes():
+    _, engine = pair(SHORT, LONG, " lighthouse")
+    drafter, prompt = engine.drafters[0], of_pieces(LONG).encode(" lighthouse" * 2)
+    one_pass = drafter.cost(1, 0)
+    stats = engine.generate(prompt, Sampling(0, max_tokens=21), Speculation("fixed", depth=1)).stats
+    passes = stats.draft_passes / stats.rounds
+    assert stats.rounds == 10 and passes >= 2
+    assert drafter.cost(1, 0) / one_pass == pytest.approx(passes, rel=0.2)
+
+
 def test_the_targets_habits_are_learnt_for_each_tenant_but_not_from_private_requests(monkeypatch):
     def tokens_a_round(tenant, salt=0):
         request = engine.add([0], Sampling(0, max_tokens=9), CHAIN)

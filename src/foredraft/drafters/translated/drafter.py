@@ -38,6 +38,7 @@ _MISSPELT = 0.01  # how often a target writes a text in tokens that its tokenize
 _BRANCH_CHANCE = 0.03  # a guess this likely is offered in its other spellings too
 _JOIN_CHANCE = 0.05  # if this much rides on how a guess goes on, another pass finds out
 _JOIN_PASSES = 2
+_PASSES_RATE = 0.15  # quick, since a call may cost three times as much once the text turns to Chinese
 
 
 class _Continuation(NamedTuple):
@@ -75,7 +76,7 @@ class TranslatedDrafter(CatchingUpDrafter[_Draft]):
         self._text_of = self._retelling.text_of
         self._end_of_turn = _end_of_turn(target, self._retelling.target_marks)
         self._window = min(WINDOW, model.context_length * 3 // 4)
-        self._passes = 1.0  # that a call of `propose` has lately taken
+        self._passes = 1.0  # what a call of `propose` has lately cost, in passes with a row for each node
         self._shortlist.translate_with(lambda tokens: self._spelling.split(self._text_of(tokens)))
 
     def cost(self, rows: int, context: int, requests: int = 1) -> float:
@@ -104,10 +105,12 @@ class TranslatedDrafter(CatchingUpDrafter[_Draft]):
             node: self._guess(tree.request, node, continuations)
             for (tree, node), continuations in zip(asked, found, strict=True)
         }
+        context = sum(reading.length for reading in readings.values())
         if asked:
-            self._passes += (max(len(passes), 0.1) - self._passes) / 50
+            taken = sum(self.costs.seconds(rows, context, len(readings)) for rows in passes)
+            one_pass = self.costs.seconds(len(asked), context, len(readings))
+            self._passes += _PASSES_RATE * (max(taken / one_pass, 0.1) - self._passes)
         if passes:
-            context = sum(reading.length for reading in readings.values())
             seconds = (time.perf_counter() - start) / len(passes)
             self.costs.observe(round(sum(passes) / len(passes)), context, len(readings), seconds)
         return [guesses.get(node) for _, nodes in frontier for node in nodes]
