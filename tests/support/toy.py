@@ -111,7 +111,10 @@ class FixedCosts(PassCosts):
 class ToyEngine:
     def __init__(self, target, drafters, costs=None, max_batch=8, end_tokens=()):
         self.target, self.drafters, self.end_tokens = target, drafters, end_tokens
-        self.core = Core(target, drafters, costs or FixedCosts(1.0, 0.1, 0.0), max_batch)
+        costs = costs or FixedCosts(1.0, 0.1, 0.0)
+        self.core = Core(target, drafters, costs, max_batch)
+        if not costs.follows_clock:  # or real times would reach the allowance, and decide when drafters rest
+            self.core._relative_costs.observe = costs.observe
 
     def add(self, prompt, sampling, speculation):
         request = Request(
